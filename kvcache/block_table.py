@@ -1,0 +1,252 @@
+"""The block table: which pages each sequence holds, as an immutable value."""
+
+import dataclasses
+import numbers
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from transom.kvcache.layout import row_pages
+
+_NO_PAGE = -1
+
+
+class Reservation(NamedTuple):
+    """The outcome of `BlockTable.reserve`.
+
+    Pass the copies to `copy_pages`, for every pair of page arrays, before writing the new tokens.
+    Only a table that has used `fork` or `retain` ever asks for one.
+    """
+
+    fits: jax.Array  # [slots] bool. A row that did not fit is unchanged.
+    copy_sources: jax.Array  # [groups * slots], -1 where there is nothing to copy.
+    copy_targets: jax.Array
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class BlockTable:
+    """Page ownership for a batch of sequences, with one row per slot and group.
+
+    A group is a set of layers that share a window. All groups draw from one pool of page ids. Every
+    operation is pure, acts on all slots at once, and runs under `jax.jit`. Per-slot arguments are
+    `[slots]` arrays, or one value for every slot.
+
+    A step calls `reserve`, writes and attends through `page_table` and `kv_lens`, and then calls
+    `commit` for the tokens it keeps and `rewind` for the rest. A sliding row holds only its live
+    pages, from column 0, so its `kv_lens` count from the first of them.
+    """
+
+    lengths: jax.Array  # [slots]: tokens that have a place, committed or not.
+    committed: jax.Array  # [slots]: tokens that can no longer be rewound.
+    _rows: tuple[jax.Array, ...]  # [slots, width] for each group.
+    _owners: jax.Array  # [pages]: rows that hold the page, plus its retains. 0 means free.
+    page_size: int = dataclasses.field(metadata={"static": True})
+    windows: tuple[int | None, ...] = dataclasses.field(metadata={"static": True})
+    max_len: int = dataclasses.field(metadata={"static": True})
+    max_uncommitted: int = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def create(
+        cls,
+        *,
+        num_pages: int,
+        page_size: int,
+        num_slots: int,
+        max_len: int,
+        windows: Sequence[int | None] = (None,),
+        max_uncommitted: int | None = None,
+    ) -> "BlockTable":
+        """An empty table.
+
+        Args:
+            num_pages: Size of the pool.
+            page_size: Tokens per page.
+            num_slots: Sequences that can hold pages at once.
+            max_len: Most tokens in a sequence.
+            windows: One per group. None is full attention.
+            max_uncommitted: Most tokens that a sequence may have reserved and not yet committed. It
+                bounds the width of sliding rows. Defaults to `max_len`.
+        """
+        max_uncommitted = max_len if max_uncommitted is None else max_uncommitted
+        sizes = {
+            "num_pages": num_pages,
+            "page_size": page_size,
+            "num_slots": num_slots,
+            "max_len": max_len,
+            "max_uncommitted": max_uncommitted,
+        } | {f"windows[{group}]": window for group, window in enumerate(windows) if window is not None}
+        for name, size in sizes.items():
+            if not (isinstance(size, numbers.Integral) and 1 <= size < 2**31):
+                raise ValueError(f"{name} must be an integer from 1 to 2**31 - 1, got {size!r}")
+        if not windows:
+            raise ValueError("windows must name at least one group")
+        widths = [row_pages(window, page_size, max_len, max_uncommitted) for window in windows]
+        return cls(
+            lengths=jnp.zeros(num_slots, jnp.int32),
+            committed=jnp.zeros(num_slots, jnp.int32),
+            _rows=tuple(jnp.full((num_slots, width), _NO_PAGE, jnp.int32) for width in widths),
+            _owners=jnp.zeros(num_pages, jnp.int32),
+            page_size=page_size,
+            windows=tuple(windows),
+            max_len=max_len,
+            max_uncommitted=max_uncommitted,
+        )
+
+    @property
+    def num_pages(self) -> int:
+        return len(self._owners)
+
+    @property
+    def num_free_pages(self) -> jax.Array:
+        return jnp.sum(self._owners == 0, dtype=jnp.int32)
+
+    def page_table(self, group: int = 0) -> jax.Array:
+        """`[slots, width]`: the pages of each row in order, then -1."""
+        return self._rows[group]
+
+    def kv_lens(self, group: int = 0) -> jax.Array:
+        """`[slots]`: each sequence's length, counted from the first page in its row."""
+        return self.lengths - self._first_page(group) * self.page_size
+
+    def reserve(self, num_tokens: ArrayLike) -> tuple["BlockTable", Reservation]:
+        """Makes room for `num_tokens` more tokens in each slot, in every group or in none.
+
+        A row does not fit if it would pass `max_len` or `max_uncommitted`, or if pages run out.
+        Lower slots are served first, but one that could not fit even alone holds up no other.
+        """
+        num_tokens = jnp.maximum(self._per_slot(num_tokens), 0)
+        room = jnp.minimum(self.max_len - self.lengths, self.max_uncommitted - (self.lengths - self.committed))
+        allowed = num_tokens <= room
+        num_tokens = jnp.where(allowed, num_tokens, 0)
+        grown = dataclasses.replace(self, lengths=self.lengths + num_tokens)
+
+        # Each group fills the columns [begin, end), which take in its last page if that page is
+        # about to be written and has another owner.
+        writes_last_page = (num_tokens > 0) & (self.lengths % self.page_size > 0)
+        spans, shared_pages = [], []
+        for group, rows in enumerate(self._rows):
+            held = self._num_held(group)
+            last_page = jnp.take_along_axis(rows, held[:, None] - 1, axis=1)[:, 0]
+            shared = writes_last_page & (self._owners[last_page] > 1)
+            spans.append((held - shared, grown._num_held(group)))
+            shared_pages.append(jnp.where(shared, last_page, _NO_PAGE))
+
+        needed = jnp.stack([end - begin for begin, end in spans]).sum(axis=0, dtype=jnp.int32)
+        free = self._owners == 0
+        free_rank = jnp.cumsum(free, dtype=jnp.int32)
+        fits = allowed & (needed <= free_rank[-1])
+        needed = jnp.where(fits, needed, 0)
+        fits &= (needed == 0) | (jnp.cumsum(needed) <= free_rank[-1])
+        needed = jnp.where(fits, needed, 0)
+
+        page_ids = jnp.arange(self.num_pages, dtype=jnp.int32)
+        free_pages = page_ids.at[jnp.where(free, free_rank - 1, self.num_pages)].set(page_ids, mode="drop")
+        next_free = jnp.cumsum(needed) - needed
+        new_rows, sources, targets = [], [], []
+        for rows, (begin, end), shared_page in zip(self._rows, spans, shared_pages, strict=True):
+            column = _columns(rows)
+            fill = fits[:, None] & (column >= begin[:, None]) & (column < end[:, None])
+            new_rows.append(jnp.where(fill, free_pages.at[(next_free - begin)[:, None] + column].get(), rows))
+            copied = fits & (shared_page != _NO_PAGE)
+            sources.append(jnp.where(copied, shared_page, _NO_PAGE))
+            targets.append(jnp.where(copied, free_pages[next_free], _NO_PAGE))
+            next_free += end - begin
+
+        reservation = Reservation(fits, jnp.concatenate(sources), jnp.concatenate(targets))
+        table = dataclasses.replace(
+            self,
+            lengths=jnp.where(fits, grown.lengths, self.lengths),
+            _rows=tuple(new_rows),
+            _owners=self._owners + (free & (free_rank <= needed.sum())),
+        )
+        return table.drop(reservation.copy_sources), reservation
+
+    def commit(self, num_tokens: ArrayLike) -> "BlockTable":
+        """Makes up to `num_tokens` reserved tokens final, and lets go of pages that no later query can see."""
+        table = dataclasses.replace(self, committed=self.committed + self._at_most_uncommitted(num_tokens))
+        new_rows = list(self._rows)
+        for group, rows in enumerate(self._rows):
+            if self.windows[group] is not None:
+                shift = (table._first_page(group) - self._first_page(group))[:, None]
+                table = table.drop(jnp.where(_columns(rows) < shift, rows, _NO_PAGE))
+                new_rows[group] = jnp.take_along_axis(rows, _columns(rows) + shift, axis=1, fill_value=_NO_PAGE)
+        return dataclasses.replace(table, _rows=tuple(new_rows))
+
+    def rewind(self, num_tokens: ArrayLike) -> "BlockTable":
+        """Takes back up to `num_tokens` uncommitted tokens, and the pages that only they needed."""
+        return dataclasses.replace(self, lengths=self.lengths - self._at_most_uncommitted(num_tokens))._trim()
+
+    def release(self, mask: ArrayLike) -> "BlockTable":
+        """Empties the slots where the boolean `mask` is true."""
+        mask = self._per_slot(mask, jnp.bool_)
+        lengths, committed = jnp.where(mask, 0, self.lengths), jnp.where(mask, 0, self.committed)
+        return dataclasses.replace(self, lengths=lengths, committed=committed)._trim()
+
+    def fork(self, parents: ArrayLike) -> "BlockTable":
+        """Makes each slot `s` share the committed tokens that slot `parents[s]` had before this call.
+
+        A slot gives up what it held. One whose parent is negative, or not a slot, is left alone.
+        """
+        parents = self._per_slot(parents)
+        slots = jnp.arange(len(parents), dtype=jnp.int32)
+        forked = (parents >= 0) & (parents < len(slots))
+        parents = jnp.where(forked, parents, slots)
+        table = dataclasses.replace(
+            self,
+            lengths=jnp.where(forked, self.committed[parents], self.lengths),
+            committed=self.committed[parents],
+            _rows=tuple(rows[parents] for rows in self._rows),
+        )
+        for old_rows, new_rows in zip(self._rows, table._rows, strict=True):
+            table = table.retain(new_rows).drop(old_rows)
+        return table._trim()
+
+    def retain(self, pages: ArrayLike) -> "BlockTable":
+        """Adds an owner to each listed page, so that it outlives its rows. Negative ids are skipped."""
+        return self._add_owners(pages, 1)
+
+    def drop(self, pages: ArrayLike) -> "BlockTable":
+        """Undoes one `retain` of each listed page. Negative ids are skipped."""
+        return self._add_owners(pages, -1)
+
+    def _add_owners(self, pages: ArrayLike, change: int) -> "BlockTable":
+        pages = jnp.asarray(pages, jnp.int32)
+        owners = self._owners.at[jnp.where(pages < 0, self.num_pages, pages)].add(change, mode="drop")
+        return dataclasses.replace(self, _owners=owners)
+
+    def _trim(self) -> "BlockTable":
+        """Lets go of the pages past each row's length."""
+        table, new_rows = self, []
+        for group, rows in enumerate(self._rows):
+            keep = _columns(rows) < self._num_held(group)[:, None]
+            table = table.drop(jnp.where(keep, _NO_PAGE, rows))
+            new_rows.append(jnp.where(keep, rows, _NO_PAGE))
+        return dataclasses.replace(table, _rows=tuple(new_rows))
+
+    def _first_page(self, group: int) -> jax.Array:
+        """How many pages have left each row. It follows the committed length, so a rewind needs none of them."""
+        window = self.windows[group]
+        if window is None:
+            return jnp.zeros_like(self.committed)
+        return jnp.maximum(self.committed - (window - 1), 0) // self.page_size
+
+    def _num_held(self, group: int) -> jax.Array:
+        return -(-self.kv_lens(group) // self.page_size)
+
+    def _at_most_uncommitted(self, num_tokens: ArrayLike) -> jax.Array:
+        return jnp.clip(self._per_slot(num_tokens), 0, self.lengths - self.committed)
+
+    def _per_slot(self, value: ArrayLike, dtype: jax.typing.DTypeLike = jnp.int32) -> jax.Array:
+        array = jnp.asarray(value)
+        kind = "booleans" if dtype == jnp.bool_ else "integers"
+        if array.shape not in ((), self.lengths.shape) or array.dtype.kind not in ("b" if kind == "booleans" else "biu"):
+            raise ValueError(f"expected {len(self.lengths)} {kind}, one per slot, got {array.dtype}{list(array.shape)}")
+        return jnp.broadcast_to(array.astype(dtype), self.lengths.shape)
+
+
+def _columns(rows: jax.Array) -> jax.Array:
+    return jnp.arange(rows.shape[1], dtype=jnp.int32)[None]

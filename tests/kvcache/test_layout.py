@@ -1,0 +1,68 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from transom.kvcache import BlockTable
+from transom.kvcache.layout import KVLayout
+
+GEMMA_3_27B = [None if layer % 6 == 5 else 1024 for layer in range(62)]
+
+
+def plan(windows, page_size=16, kv_heads=16, head_dim=128, dtype=jnp.bfloat16):
+    return KVLayout.plan(windows, page_size=page_size, kv_heads=kv_heads, head_dim=head_dim, dtype=dtype)
+
+
+@given(st.lists(st.sampled_from([512, 1024, None]), min_size=1, max_size=70))
+def test_each_layer_has_a_place_of_its_own_in_a_group_of_its_window(windows):
+    layout = plan(windows)
+    assert len(set(layout.places)) == len(windows)
+    assert [layout.windows[group] for group, _ in layout.places] == windows
+    assert all(pair < layout.num_pairs for _, pair in layout.places)
+
+
+@pytest.mark.parametrize(("windows", "pairs", "groups"), [(GEMMA_3_27B, 10, 7), ([128] * 13 + [None] * 12, 13, 2)])
+def test_groups_waste_little(windows, pairs, groups):
+    layout = plan(windows)
+    assert (layout.num_pairs, len(layout.windows)) == (pairs, groups)
+
+
+def test_smollm2_in_bfloat16_takes_23040_bytes_a_token():
+    assert plan([None] * 30, kv_heads=3, head_dim=64).page_bytes == 16 * 23_040
+
+
+def sequences_that_fit(layout, budget_bytes, length, chunk=512):
+    """Prefills one sequence after another, and gives each the place of its next token, until one does not fit."""
+    slots = 56
+    table = BlockTable.create(
+        num_pages=layout.pages_within(budget_bytes),
+        page_size=layout.page_size,
+        num_slots=slots,
+        max_len=length + 1,
+        windows=layout.windows,
+        max_uncommitted=chunk,
+    )
+
+    @jax.jit
+    def admit(table, only):
+        def prefill(_, table):
+            return table.reserve(only * chunk)[0].commit(chunk * only)
+
+        return jax.lax.fori_loop(0, length // chunk, prefill, table).reserve(only)[0]
+
+    for slot in range(slots):
+        table = admit(table, (np.arange(slots) == slot).astype(np.int32))
+        if table.lengths[slot] <= length:
+            return slot
+    raise AssertionError("the slots ran out before the pages")
+
+
+def test_gemma_3_27b_holds_over_five_times_the_sequences_with_per_window_pages():
+    length = 32768
+    mixed, full = plan(GEMMA_3_27B, page_size=64), plan([None] * 62, page_size=64)
+    # Exactly 10 full-length sequences, so that rounding cannot flatter the ratio.
+    budget = 10 * full.sequence_pages(length + 1, 1) * full.page_bytes
+    assert sequences_that_fit(full, budget, length) == 10
+    assert sequences_that_fit(mixed, budget, length) >= 51
