@@ -1,0 +1,7 @@
+"""Model families as Flax NNX modules, and their checkpoints."""
+
+from transom.models.causal_lm import CausalLM
+from transom.models.loading import load
+from transom.models.saving import save
+
+__all__ = ["CausalLM", "load", "save"]

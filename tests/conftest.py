@@ -1,4 +1,7 @@
 import os
+import subprocess
+import sys
+from pathlib import Path
 
 # Tests share the GPU with their subprocesses.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -19,3 +22,38 @@ def pytest_runtest_setup(item):
         pytest.skip(obstacle)
     if item.get_closest_marker("hub") and os.environ.get("HF_HUB_OFFLINE"):
         pytest.skip("HF_HUB_OFFLINE is set")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_compile_cache(tmp_path_factory):
+    folder = str(tmp_path_factory.mktemp("xla"))
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = folder
+    jax.config.update("jax_compilation_cache_dir", folder)
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    from tests.tiny import LLAMA3_ROPE, Tiny  # Not at the top: the kernel and cache tests run without torch.
+
+    return Tiny.write(tmp_path_factory.mktemp("llama"), "llama", rope_parameters=LLAMA3_ROPE)
+
+
+@pytest.fixture(scope="session")
+def gemma(tmp_path_factory):
+    from tests.tiny import GEMMA, Tiny
+
+    return Tiny.write(tmp_path_factory.mktemp("gemma"), "gemma3_text", **GEMMA)
+
+
+@pytest.fixture
+def python():
+    """Runs Python in a new process that imports this checkout."""
+
+    def run(*args, env=None, path=(), **options):
+        paths = os.pathsep.join([*map(str, path), str(Path(__file__).parents[1] / "src")])
+        env = {**os.environ, "PYTHONPATH": paths, "JAX_PLATFORMS": "cpu", **(env or {})}
+        env = {name: str(value) for name, value in env.items() if value is not None}
+        command = [sys.executable, *map(str, args)]
+        return subprocess.run(command, env=env, capture_output=True, text=True, timeout=300, **options)
+
+    return run

@@ -1,0 +1,49 @@
+"""Checked access to the fields of a Hugging Face `config.json`."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+
+class Config:
+    """A mapping whose getters name the field that is missing or wrong. `null` counts as absent."""
+
+    def __init__(self, fields: Mapping[str, Any], name: str = "config.json") -> None:
+        self.fields = {key: value for key, value in fields.items() if value is not None}
+        self.name = name
+
+    def with_defaults(self, **defaults: Any) -> "Config":
+        """transformers may leave out a field that has its class's default, so families restate those."""
+        return Config(defaults | self.fields, self.name)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self.fields.get(key, default)
+
+    def size(self, key: str, default: int | None = None) -> int:
+        value = self.number(key, default)
+        if value != int(value):
+            raise self.error(key, "must be a whole number")
+        return int(value)
+
+    def number(self, key: str, default: float | None = None) -> float:
+        value = self.get(key, default)
+        if value is None:
+            raise ValueError(f"{self.name} has no {key!r}")
+        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
+            raise self.error(key, "must be a positive number")
+        return float(value)
+
+    def flag(self, key: str) -> bool:
+        value = self.get(key, False)
+        if value not in (True, False):
+            raise self.error(key, "must be true or false")
+        return bool(value)
+
+    def section(self, key: str) -> "Config":
+        value = self.get(key, {})
+        if not isinstance(value, dict):
+            raise self.error(key, "must be an object")
+        return Config(value, f"{key} in {self.name}")
+
+    def error(self, key: str, problem: str) -> ValueError:
+        return ValueError(f"{self.name}: {key} = {self.get(key)!r} {problem}")

@@ -1,0 +1,114 @@
+"""Opens a checkpoint of any supported kind."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from transom.models import hub
+from transom.models.causal_lm import CausalLM
+from transom.models.config import Config
+from transom.models.dummy_weights import DummyWeights
+from transom.models.files import CONFIG, SIDE_FILES, SideFiles
+from transom.models.orbax_weights import OrbaxWeights, find_tree
+from transom.models.registry import build_model
+from transom.models.safetensors_weights import INDEX_FILE, SINGLE_FILE, SafetensorsWeights, shard_names
+from transom.models.saving import MANIFEST, saved_tree
+from transom.models.weights import DTYPES, WeightSource, parameters, parse_dtype
+from transom.pallas_kernels.dispatch import default_device
+
+LOAD_FORMATS = ("auto", "dummy")
+ConfigSource = hub.Source | Mapping[str, Any]
+
+
+def load(
+    source: hub.Source,
+    *,
+    dtype: str | None = None,
+    config: ConfigSource | None = None,
+    revision: str | None = None,
+    load_format: str = "auto",
+) -> CausalLM:
+    """Loads a model onto the default device.
+
+    Args:
+        source: A Hugging Face hub id, a Hugging Face folder, or an orbax folder.
+        dtype: `"float32"`, `"bfloat16"` or `"float16"`. The default is float32 on a CPU, and on a
+            GPU the checkpoint's 16-bit type, or else bfloat16.
+        config: Replaces the checkpoint's `config.json`: a dict, or a hub id or folder, which also
+            supplies the tokenizer and generation config that the checkpoint lacks.
+        revision: A branch, tag or commit of a hub id.
+        load_format: `"dummy"` draws random weights, and reads only the config and tokenizer.
+    """
+    checkpoint = Checkpoint.open(source, config=config, revision=revision, load_format=load_format)
+    return checkpoint.fill(checkpoint.build(dtype))
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    """A checkpoint whose weights are not read yet, so that mistakes can be refused before that wait."""
+
+    files: SideFiles
+    weights: WeightSource
+
+    @classmethod
+    def open(
+        cls,
+        source: hub.Source,
+        *,
+        config: ConfigSource | None = None,
+        revision: str | None = None,
+        load_format: str = "auto",
+    ) -> "Checkpoint":
+        if load_format not in LOAD_FORMATS:
+            raise ValueError(f"load_format must be one of {', '.join(LOAD_FORMATS)}, got {load_format!r}")
+        folder = hub.fetch(source, [*SIDE_FILES, INDEX_FILE], revision)
+        files = SideFiles.read(folder)
+        if isinstance(config, Mapping):
+            files = files.updated({CONFIG: json.dumps(dict(config), indent=2).encode()})
+        elif config is not None:
+            donor = read_side_files(config)
+            files = donor.updated(dict(files.contents) | {CONFIG: donor.get(CONFIG)})
+        if files.get(CONFIG) is None:
+            raise FileNotFoundError(f"{config or source} has no {CONFIG}: pass config= for weights that come without")
+        if load_format == "dummy":
+            return cls(files, DummyWeights(Config(files.json(CONFIG))))
+        if not hub.is_local(source):
+            build_model(files, DTYPES["float32"])  # Refuses an unsupported model before the long download.
+            hub.fetch(source, shard_names(folder), revision=folder.name)  # The folder is named after its commit.
+        return cls(files, _open_weights(folder))
+
+    def build(self, dtype: str | np.dtype | None) -> CausalLM:
+        """The model, with shapes in place of its arrays."""
+        if dtype is None or dtype == "auto":
+            half = self.weights.dtype if self.weights.dtype == DTYPES["float16"] else "bfloat16"
+            dtype = "float32" if default_device().platform == "cpu" else half
+        return build_model(self.files, parse_dtype(dtype))
+
+    def fill(self, model: CausalLM) -> CausalLM:
+        """Reads the weights into a model from `build`."""
+        leaves = parameters(model)
+        for name, array in self.weights.read({name: leaf.get_value() for name, leaf in leaves.items()}).items():
+            leaves[name].set_value(array)
+        return model
+
+
+def read_side_files(source: hub.Source) -> SideFiles:
+    return SideFiles.read(hub.fetch(source, SIDE_FILES))
+
+
+def _open_weights(folder: Path) -> WeightSource:
+    if (folder / MANIFEST).is_file():
+        return OrbaxWeights(saved_tree(folder))
+    if (folder / SINGLE_FILE).is_file() or (folder / INDEX_FILE).is_file():
+        return SafetensorsWeights(folder)
+    if tree := find_tree(folder):
+        return OrbaxWeights(tree)
+    pickled = any(folder.glob("*.bin")) or any(folder.glob("*.pt*"))
+    raise FileNotFoundError(
+        f"{folder} has no {SINGLE_FILE}, {INDEX_FILE} or orbax tree"
+        + (": PyTorch pickles can run code and are never read, so convert them to safetensors" if pickled else "")
+    )

@@ -1,0 +1,78 @@
+"""Weights in an orbax tree whose paths are those of Transom's leaves.
+
+orbax takes a second to import, so it is imported on use.
+"""
+
+import collections
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from flax import traverse_util
+
+from transom.models.weights import Shapes, check_shapes
+from transom.pallas_kernels.dispatch import default_device
+
+_TREE_MARKER = "_METADATA"
+
+
+def find_tree(folder: Path) -> Path | None:
+    """The orbax tree in `folder`: the folder itself, or the one item of a checkpoint manager's step."""
+    if (folder / _TREE_MARKER).is_file():
+        return folder
+    items = sorted(marker.parent for marker in folder.glob(f"*/{_TREE_MARKER}"))
+    if len(items) > 1:
+        raise ValueError(f"{folder} holds several orbax trees ({', '.join(item.name for item in items)}): name one")
+    return items[0] if items else None
+
+
+def write_tree(path: Path, arrays: Mapping[str, jax.Array]) -> None:
+    import orbax.checkpoint as ocp
+
+    with ocp.Checkpointer(ocp.StandardCheckpointHandler()) as checkpointer:
+        checkpointer.save(path.absolute(), traverse_util.unflatten_dict(dict(arrays), sep="."))
+
+
+def _leaf_name(path: Any) -> str:
+    """A saved `nnx.state` ends each path in `value`."""
+    return jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value")
+
+
+class OrbaxWeights:
+    def __init__(self, path: Path) -> None:
+        import orbax.checkpoint as ocp
+
+        self._path = path.absolute()
+        self._checkpointer = ocp.Checkpointer(ocp.StandardCheckpointHandler())
+        try:
+            self._tree = self._checkpointer.metadata(self._path).item_metadata.tree
+            leaves = jax.tree.leaves_with_path(self._tree)
+            self._shapes = {_leaf_name(key): tuple(leaf.shape) for key, leaf in leaves}
+            sizes: collections.Counter[np.dtype] = collections.Counter()
+            for _, leaf in leaves:
+                sizes[np.dtype(leaf.dtype)] += math.prod(leaf.shape)
+            self.dtype = sizes.most_common(1)[0][0]
+        except Exception as error:  # orbax and tensorstore raise many kinds.
+            raise self._damaged(error) from error
+
+    def read(self, wanted: Shapes) -> dict[str, jax.Array]:
+        check_shapes(self._path, {name: leaf.shape for name, leaf in wanted.items()}, self._shapes)
+        # Without a sharding, orbax would look for the devices that saved the tree.
+        sharding = jax.sharding.SingleDeviceSharding(default_device())
+        target = jax.tree.map_with_path(lambda key, _: wanted[_leaf_name(key)].update(sharding=sharding), self._tree)
+        try:
+            restored = self._checkpointer.restore(self._path, target)
+        except jax.errors.JaxRuntimeError:  # Such as running out of memory, which is not the files' fault.
+            raise
+        except Exception as error:
+            raise self._damaged(error) from error
+        return {_leaf_name(key): array for key, array in jax.tree.leaves_with_path(restored)}
+
+    def _damaged(self, error: BaseException) -> ValueError:
+        while error.__cause__ is not None:
+            error = error.__cause__
+        cause = " ".join(str(error).split())[:200]
+        return ValueError(f"the orbax tree {self._path} is incomplete or corrupt: {cause}")

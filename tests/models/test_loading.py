@@ -1,0 +1,164 @@
+import json
+
+import huggingface_hub
+import jax
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+import transom
+from tests.tiny import Tiny
+
+NORM = "model.layers.1.input_layernorm.weight"
+
+
+def assert_same_weights(a, b):
+    assert jax.tree.structure(a.layers) == jax.tree.structure(b.layers)
+    for x, y in zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True):
+        np.testing.assert_array_equal(x, y, strict=True)
+
+
+def rewrite(tiny, change):
+    """Replaces the shards by a single file of `change(tensors)`."""
+    tensors = {}
+    for path in tiny.folder.glob("model*.safetensors"):
+        tensors |= load_file(path)
+        path.unlink()
+    save_file(change(tensors), tiny.folder / "model.safetensors")
+    return tiny.folder
+
+
+@pytest.fixture
+def copy(llama, tmp_path):
+    return llama.copy(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda path: path.unlink(), "is missing"),
+        (lambda path: path.write_bytes(path.read_bytes()[:-100]), "is truncated"),
+        (lambda path: path.write_bytes(b""), "is truncated"),
+    ],
+)
+def test_a_damaged_shard_is_named(copy, damage, message):
+    _, shard, _ = sorted(copy.folder.glob("*.safetensors"))
+    damage(shard)
+    with pytest.raises((ValueError, FileNotFoundError), match=f"{shard.name} {message}"):
+        transom.load(copy.folder)
+
+
+def test_a_stray_safetensors_file_is_ignored(llama, copy):
+    for name in ("consolidated.safetensors", "z.safetensors"):
+        save_file({NORM: np.zeros(64, np.float32)}, copy.folder / name)
+    assert_same_weights(transom.load(copy.folder), transom.load(llama.folder))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda t: t | {NORM: t[NORM][:60]}, rf"{NORM} has shape \[60\], but the config needs \[64\]"),
+        (lambda t: {k: v for k, v in t.items() if k != NORM}, f"lacks the tensor {NORM}"),
+        (lambda t: t | {"model.extra.weight": t[NORM]}, "no place for: model.extra.weight"),
+        (lambda t: t | {NORM: t[NORM].astype(np.int8)}, f"{NORM} is stored as I8"),
+    ],
+)
+def test_a_wrong_tensor_is_named(copy, change, message):
+    with pytest.raises(ValueError, match=message):
+        transom.load(rewrite(copy, change))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda t: t | {"lm_head.weight": t["model.embed_tokens.weight"].copy()},
+        lambda t: {k.replace("model.embed_tokens", "lm_head"): v for k, v in t.items()},
+        lambda t: {k.removeprefix("model."): v for k, v in t.items()},
+        lambda t: t | {"model.layers.0.self_attn.rotary_emb.inv_freq": np.ones(8, np.float32)},
+    ],
+)
+def test_other_ways_to_store_the_same_weights(gemma, tmp_path, change):
+    assert_same_weights(transom.load(rewrite(gemma.copy(tmp_path), change)), transom.load(gemma.folder))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "bert"}, "'bert' is not a supported architecture"),
+        ({"rope_parameters": {"rope_type": "spiral"}}, "'spiral' is not a supported RoPE type"),
+        ({"rope_scaling": {"type": "linear"}}, "has no 'factor'"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"hidden_act": "xielu"}, "'xielu' is not a supported activation"),
+        ({"hidden_size": None}, "has no 'hidden_size'"),
+        ({"hidden_size": "64"}, "hidden_size = '64' must be a positive number"),
+        ({"num_key_value_heads": 3}, "not a multiple of 3"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantised checkpoints are not supported"),
+        ({"tie_word_embeddings": True}, "lm_head.weight differs"),
+    ],
+)
+def test_a_bad_config_is_named(copy, changes, message):
+    with pytest.raises(ValueError, match=message):
+        transom.load(copy.edit(**changes).folder)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_json_as_windows_saves_it(llama, copy, encoding):
+    for path in copy.folder.glob("*.json"):
+        path.write_text(f"\n{path.read_text()}\n\n", encoding=encoding, newline="\r\n")
+    assert_same_weights(transom.load(copy.folder), transom.load(llama.folder))
+
+
+def test_an_index_cannot_point_outside_its_folder(copy):
+    copy.edit("model.safetensors.index.json", weight_map={NORM: "../other.safetensors"})
+    with pytest.raises(ValueError, match="not a file in its folder"):
+        transom.load(copy.folder)
+
+
+def test_pickles_are_refused(copy):
+    for path in copy.folder.glob("model*"):
+        path.unlink()
+    (copy.folder / "pytorch_model.bin").write_bytes(b"")
+    with pytest.raises(FileNotFoundError, match="pickles can run code"):
+        transom.load(copy.folder)
+
+
+def test_a_config_may_come_from_elsewhere(llama, copy):
+    (copy.folder / "config.json").unlink()
+    with pytest.raises(FileNotFoundError, match=r"has no config\.json"):
+        transom.load(copy.folder)
+    for config in (llama.folder, json.loads((llama.folder / "config.json").read_text())):
+        assert_same_weights(transom.load(copy.folder, config=config), transom.load(llama.folder))
+
+
+def test_dummy_weights_need_only_a_config(llama, tmp_path):
+    (tmp_path / "config.json").write_bytes((llama.folder / "config.json").read_bytes())
+    model = transom.load(tmp_path, load_format="dummy", dtype="bfloat16")
+    logits = model(np.arange(8)[None])
+    assert model.dtype == "bfloat16"
+    assert np.isfinite(logits).all()
+    assert logits.std() > 0.01
+
+
+def test_default_dtype(tmp_path):
+    tiny = Tiny.write(tmp_path, "llama", num_hidden_layers=1)
+    on_cpu = jax.default_backend() == "cpu"
+    assert transom.load(tiny.folder).dtype == ("float32" if on_cpu else "bfloat16")
+    half = rewrite(tiny, lambda tensors: {name: x.astype(np.float16) for name, x in tensors.items()})
+    assert transom.load(half).dtype == ("float32" if on_cpu else "float16")
+
+
+def test_an_unsupported_hub_model_is_refused_before_its_weights_download(copy, monkeypatch):
+    asked = []
+
+    def download(repo_id, revision, allow_patterns):
+        asked.extend(allow_patterns)
+        return copy.folder
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    transom.load("someone/llama")
+    assert sum(name.endswith(".safetensors") for name in asked) == 3
+    asked.clear()
+    copy.edit(model_type="bert")
+    with pytest.raises(ValueError, match="not a supported architecture"):
+        transom.load("someone/bert")
+    assert not any(name.endswith(".safetensors") for name in asked)

@@ -1,0 +1,99 @@
+"""Tiny random checkpoints written by transformers, and its eager attention as the reference."""
+
+import dataclasses
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+
+from transom import LLM, SamplingParams
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VOCAB = 256
+SIZES = {
+    "vocab_size": VOCAB,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 256,
+    "eos_token_id": None,
+}
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+GEMMA_ROPE = {
+    "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+}
+GEMMA = {
+    "sliding_window": 8,
+    "layer_types": ["sliding_attention", "sliding_attention", "full_attention", "sliding_attention"],
+    "query_pre_attn_scalar": 24,
+    "rope_parameters": GEMMA_ROPE,
+}
+
+
+@dataclasses.dataclass
+class Tiny:
+    folder: Path
+    reference: transformers.PreTrainedModel
+
+    @classmethod
+    def write(cls, folder, model_type, std=0.2, **fields):
+        """The weights are large enough that a mistake in attention moves the logits."""
+        config = transformers.AutoConfig.for_model(model_type, **json.loads(json.dumps(SIZES | fields)))
+        torch.manual_seed(0)
+        model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+        for name, parameter in model.named_parameters():
+            torch.nn.init.normal_(parameter, 1.0 if "norm" in name and model_type == "llama" else 0.0, std)
+        model.save_pretrained(folder, max_shard_size="250KB")
+        return cls(folder, model)
+
+    def copy(self, parent):
+        return Tiny(shutil.copytree(self.folder, parent / "copy"), self.reference)
+
+    def edit(self, name="config.json", **changes):
+        path = self.folder / name
+        path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | changes))
+        return self
+
+    def llm(self, **options):
+        defaults = {"dtype": "float32", "page_size": 4, "max_num_seqs": 4, "kv_cache_memory_bytes": 2**20}
+        return LLM(self.folder, **defaults | options)
+
+    def logits(self, tokens):
+        with torch.no_grad():
+            return self.reference(torch.tensor(np.asarray(tokens))).logits
+
+    def check(self, results, atol=1e-4):
+        """Every log-probability that Transom reported, at every step, equals the reference's."""
+        assert results
+        for result in results:
+            [out] = result.outputs
+            assert out.finish_reason in ("stop", "length")
+            logits = self.logits([result.prompt_token_ids + out.token_ids[:-1]])[0, len(result.prompt_token_ids) - 1 :]
+            steps = zip(logits.log_softmax(-1).numpy(), out.token_ids, out.token_logprobs, out.top_logprobs, strict=True)
+            for expected, token, logprob, top in steps:
+                np.testing.assert_allclose([logprob, *top.values()], expected[[token, *top]], rtol=0, atol=atol)
+                assert max(top.values()) >= expected.max() - atol
+
+
+def random_prompts(*lengths, seed=0):
+    rng = np.random.default_rng(seed)
+    return [rng.integers(VOCAB, size=length).tolist() for length in lengths]
+
+
+def params(max_tokens, **changes):
+    """Sampled, since a tiny model's greedy answers repeat one token."""
+    return SamplingParams(**{"max_tokens": max_tokens, "logprobs": 20, "ignore_eos": True, "seed": 0} | changes)
