@@ -1,0 +1,1 @@
+"""Scheduling, stepping and text. Private: its public names are exported by `transom`."""

@@ -1,0 +1,35 @@
+"""Checks of the numbers that users pass."""
+
+import math
+import numbers
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+
+def check_int(name: str, value: Any, low: int, high: float = math.inf) -> int:
+    """`value` as a Python int. NumPy and JAX integers pass; floats and booleans do not."""
+    try:
+        number = None if isinstance(value, bool) else operator.index(value)
+    except TypeError:
+        number = None
+    if number is None or not low <= number <= high:
+        bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
+        raise ValueError(f"{name} must be an integer {bounds}, got {value!r}")
+    return number
+
+
+def check_float(name: str, value: Any, low: float, high: float) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not low <= float(value) <= high:
+        raise ValueError(f"{name} must be a number from {low:g} to {high:g}, got {value!r}")
+    return float(value)
+
+
+def check_token_ids(ids: Iterable[Any], vocab_size: int) -> list[int]:
+    checked = list(ids.tolist() if hasattr(ids, "tolist") else ids)
+    for i, token in enumerate(checked):
+        if type(token) is not int:
+            checked[i] = token = check_int("a token id", token, 0)
+        if not 0 <= token < vocab_size:
+            raise ValueError(f"token id {token} is outside the vocabulary (0 to {vocab_size - 1})")
+    return checked

@@ -1,0 +1,35 @@
+"""Turns on JAX's persistent compile cache, so that a second start does not compile again."""
+
+import logging
+import os
+import tempfile
+from pathlib import Path
+
+import jax
+from jax.experimental.compilation_cache import compilation_cache
+
+logger = logging.getLogger("transom")
+
+
+def compile_cache_folder() -> Path | None:
+    """The folder that the user configured, or else Transom's own. None if the cache is turned off."""
+    settings = jax.config.values
+    if not settings["jax_enable_compilation_cache"]:
+        return None
+    base = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+    return Path(settings["jax_compilation_cache_dir"] or base / "transom" / "xla")
+
+
+def enable_compile_cache() -> None:
+    """A cache that the user has configured is left as it is."""
+    folder = compile_cache_folder()
+    if folder is None or jax.config.values["jax_compilation_cache_dir"] is not None:
+        return
+    try:
+        folder.mkdir(parents=True, exist_ok=True, mode=0o700)  # JAX runs what it finds there.
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        logger.warning("Compiled steps will not be kept, since %s is not writable: %s", folder, error.strerror)
+        return
+    compilation_cache.set_cache_dir(str(folder))
+    compilation_cache.reset_cache()  # JAX looks for a cache only at its first compilation, which may be past.

@@ -1,0 +1,83 @@
+"""The engine's static sizes, and how defaults and a memory budget settle them."""
+
+import bisect
+import dataclasses
+import logging
+from typing import Any
+
+from transom.engine.checks import check_float, check_int
+from transom.kvcache.layout import KVLayout
+
+logger = logging.getLogger("transom")
+
+_CPU_POOL_BYTES = 2**30
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Limits:
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    num_pages: int
+
+    @property
+    def max_uncommitted(self) -> int:
+        """One chunk in the step that is not read yet, and one in the step launched behind it."""
+        return 2 * self.max_num_batched_tokens
+
+
+def plan_limits(
+    layout: KVLayout,
+    device: Any,
+    *,
+    model_len: int,
+    pending_weight_bytes: int,
+    max_model_len: int | None,
+    max_num_seqs: int | None,
+    max_num_batched_tokens: int | None,
+    kv_cache_memory_bytes: int | None,
+    gpu_memory_utilization: float,
+) -> Limits:
+    """Fills in the options that are None. Any sequence within the resulting limits fits in the pool alone.
+
+    `model_len` is the model's own limit, and `pending_weight_bytes` what is still to be loaded onto `device`.
+    """
+
+    def option(name: str, value: int | None, default: int, low: int = 1, high: int = 2**20) -> int:
+        return default if value is None else check_int(name, value, low, high)
+
+    on_cpu = device.platform == "cpu"
+    utilization = check_float("gpu_memory_utilization", gpu_memory_utilization, 0, 1)
+    limits = Limits(
+        max_model_len=option("max_model_len", max_model_len, model_len, 2, model_len),
+        max_num_seqs=option("max_num_seqs", max_num_seqs, 32 if on_cpu else 256, high=2**14),
+        max_num_batched_tokens=option("max_num_batched_tokens", max_num_batched_tokens, 512 if on_cpu else 2048),
+        num_pages=0,
+    )
+
+    def sequence_bytes(length: int) -> int:
+        return layout.sequence_pages(length, limits.max_uncommitted) * layout.page_bytes
+
+    longest = sequence_bytes(limits.max_model_len)
+    memory = device.memory_stats()
+    if kv_cache_memory_bytes is not None:
+        budget = check_int("kv_cache_memory_bytes", kv_cache_memory_bytes, 0)
+        origin = f"kv_cache_memory_bytes={budget}"
+    elif memory and memory.get("bytes_limit"):
+        spare = int(utilization * memory["bytes_limit"]) - memory["bytes_in_use"] - pending_weight_bytes
+        budget = min(max(spare, 0), limits.max_num_seqs * longest)
+        origin = f"the {budget:,} bytes that gpu_memory_utilization={utilization} leaves after the weights"
+    else:
+        budget = min(max(_CPU_POOL_BYTES, longest if max_model_len else 0), limits.max_num_seqs * longest)
+        origin = f"the default of {budget:,} bytes on a CPU"
+
+    length = bisect.bisect_right(range(1, limits.max_model_len + 1), budget, key=sequence_bytes)
+    shortest = max_model_len or 2
+    if length < shortest:
+        raise ValueError(
+            f"the KV cache is too small for one sequence: {shortest} tokens need {sequence_bytes(shortest):,} bytes, "
+            f"more than {origin}" + (f"; max_model_len={length} would fit" if length >= 2 else "")
+        )
+    if length < limits.max_model_len:
+        logger.warning("max_model_len is %d, not the model's %d: no more fits in %s", length, model_len, origin)
+    return dataclasses.replace(limits, max_model_len=length, num_pages=layout.pages_within(budget))

@@ -1,0 +1,90 @@
+"""The model that an `LLM` is given, and what follows from its shapes alone."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from transom.engine.checks import check_int
+from transom.kvcache.layout import KVLayout
+from transom.models import CausalLM
+from transom.models.hub import Source
+from transom.models.loading import Checkpoint, ConfigSource, read_side_files
+from transom.models.weights import parse_dtype
+from transom.pallas_kernels import dispatch
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelSource:
+    model: CausalLM  # With shapes in place of the arrays that are still to be made.
+    device: Any
+    load: Callable[[], CausalLM]
+
+    @property
+    def pending_bytes(self) -> int:
+        pending = (leaf for leaf in jax.tree.leaves(self.model) if isinstance(leaf, jax.ShapeDtypeStruct))
+        return sum(leaf.size * leaf.dtype.itemsize for leaf in pending)
+
+
+def open_model(
+    model: Source | CausalLM,
+    *,
+    tokenizer: Source | None,
+    config: ConfigSource | None,
+    revision: str | None,
+    dtype: str | None,
+    load_format: str,
+) -> ModelSource:
+    if not isinstance(model, CausalLM):
+        checkpoint = Checkpoint.open(model, config=config, revision=revision, load_format=load_format)
+        shapes = checkpoint.build(dtype)
+        source = ModelSource(shapes, dispatch.default_device(), lambda: checkpoint.fill(shapes))
+    elif config is not None or revision is not None or load_format != "auto":
+        raise ValueError("config, revision and load_format apply to a checkpoint, not to a loaded model")
+    else:
+        source = _adopt(model, dtype)
+    if tokenizer is not None:
+        files = read_side_files(tokenizer)
+        if files.get("tokenizer.json") is None:
+            raise FileNotFoundError(f"{tokenizer} has no tokenizer.json")
+        source.model.side_files = source.model.side_files.with_tokenizer_of(files)
+    return source
+
+
+def _adopt(model: CausalLM, dtype: str | None) -> ModelSource:
+    """A copy of the module over the same buffers, so that later changes to either leave the other alone."""
+    wanted = parse_dtype(model.dtype if dtype in (None, "auto") else dtype)
+    arrays = [jax.numpy.asarray(leaf) for leaf in jax.tree.leaves(model)]
+    devices = set().union(*(array.devices() for array in arrays))
+    if len(devices) != 1:
+        raise ValueError(f"the model is spread over {len(devices)} devices, and LLM runs on one")
+    planned = [x if x.dtype == wanted else jax.ShapeDtypeStruct(x.shape, wanted) for x in arrays]
+    copy = jax.tree.unflatten(jax.tree.structure(model), planned)
+    return ModelSource(
+        copy, devices.pop(), lambda: jax.tree.unflatten(jax.tree.structure(copy), [x.astype(wanted) for x in arrays])
+    )
+
+
+def plan_layout(model: CausalLM, *, page_size: int, kv_cache_dtype: str | None) -> KVLayout:
+    specs = model.attention_specs
+    [(kv_heads, head_dim)] = {(spec.kv_heads, spec.head_dim) for spec in specs}  # One pool serves one geometry.
+    return KVLayout.plan(
+        [spec.window for spec in specs],
+        page_size=check_int("page_size", page_size, 1, 1024),
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        dtype=model.dtype if kv_cache_dtype in (None, "auto") else parse_dtype(kv_cache_dtype, "kv_cache_dtype"),
+    )
+
+
+def choose_decode_backend(requested: str, source: ModelSource, layout: KVLayout) -> dispatch.Choice:
+    problem = dispatch.Problem(
+        dtype=source.model.dtype,
+        kv_dtype=layout.dtype,
+        head_dim=layout.head_dim,
+        page_size=layout.page_size,
+        group=max(spec.heads // spec.kv_heads for spec in source.model.attention_specs),
+        decode=True,
+    )
+    return dispatch.choose_backend(requested, problem, source.device)

@@ -1,0 +1,47 @@
+"""What generation returns."""
+
+import dataclasses
+from typing import Literal
+
+FinishReason = Literal["stop", "length", "abort", "error"]
+
+
+@dataclasses.dataclass(kw_only=True)
+class CompletionOutput:
+    """One continuation of a prompt.
+
+    Attributes:
+        index: Its place in `RequestOutput.outputs`.
+        text: The text, without the token that stopped it. Empty if there is no tokenizer.
+        token_ids: The new tokens, with the one that stopped it.
+        token_logprobs: The model's log-probability of each, before temperature.
+        top_logprobs: For each token, `{id: logprob}` of the `logprobs` likeliest tokens and the
+            chosen one. None unless `logprobs` was set.
+        finish_reason: `"stop"`, `"length"`, or `"error"` if the model's logits were not finite.
+        stop_reason: The id that stopped it, if one did.
+    """
+
+    index: int
+    text: str
+    token_ids: list[int]
+    token_logprobs: list[float]
+    top_logprobs: list[dict[int, float]] | None
+    finish_reason: FinishReason
+    stop_reason: int | str | None
+
+
+@dataclasses.dataclass(kw_only=True)
+class RequestOutput:
+    """The result for one prompt.
+
+    Attributes:
+        prompt: The prompt's text, or None if it was given as token ids.
+        prompt_token_ids: The prompt as the model saw it.
+        outputs: Its continuations.
+        num_cached_tokens: Prompt tokens whose keys and values came from an earlier request.
+    """
+
+    prompt: str | None
+    prompt_token_ids: list[int]
+    outputs: list[CompletionOutput]
+    num_cached_tokens: int = 0

@@ -1,0 +1,89 @@
+import io
+import shutil
+import sys
+
+import pytest
+
+import transom
+from tests.models.test_saving import FIXTURES
+from transom.engine.cli import main
+
+MODEL = FIXTURES / "format_1"
+
+
+def run(capsys, *args):
+    try:
+        status = main([str(arg) for arg in args])
+    except SystemExit as stop:
+        status = stop.code
+    return status, *capsys.readouterr()
+
+
+def test_generate_prints_what_the_api_returns(capsys, monkeypatch):
+    llm, settings = transom.LLM(MODEL), transom.SamplingParams(temperature=2, seed=3, max_tokens=9, ignore_eos=True)
+    flags = ["--model", MODEL, "--temperature", 2, "--seed", 3, "--max-tokens", 9, "--ignore-eos"]
+    plain = llm.generate("a b\nc", settings, use_tqdm=False)[0].outputs[0].text
+    chat = llm.chat([{"role": "user", "content": "a b"}], settings, use_tqdm=False)[0].outputs[0].text
+    assert "" != plain != chat
+    assert run(capsys, "generate", "a b\nc", *flags) == (0, plain + "\n", "")
+    assert run(capsys, "generate", "a b", "--chat", *flags) == (0, chat + "\n", "")
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"\xef\xbb\xbfa b\r\nc\r\n")))
+    assert run(capsys, "generate", *flags) == (0, plain + "\n", "")
+
+
+def test_convert_keeps_the_stored_dtype(capsys, llama, tmp_path):
+    assert run(capsys, "convert", llama.folder, tmp_path / "half", "--dtype", "float16")[0] == 0
+    assert run(capsys, "convert", tmp_path / "half", tmp_path / "again") == (0, "", f"Saved {tmp_path}/again in float16\n")
+
+
+def test_info_names_the_backend(capsys):
+    status, out, _ = run(capsys, "info")
+    assert status == 0
+    assert "decode attention: mosaic" in out or "decode attention: xla (the Mosaic kernel needs" in out
+
+
+@pytest.mark.parametrize(
+    ("args", "cause"),
+    [
+        (["generate", "hi", "--model", "./nowhere"], "nowhere does not exist"),
+        (["generate", "hi", "--model", "bert"], "'bert' is not a supported architecture"),
+        (["generate", "", "--model", MODEL], "the prompt is empty"),
+        (["generate", "a" * 99, "--model", MODEL], "too long"),
+        (["generate", "a", "--model", MODEL, "--stop-token-ids", 99], "outside the vocabulary"),
+        (["generate", "a", "--model", MODEL, "--kv-cache-memory-bytes", 10], "too small for one sequence"),
+        (["generate", "a", "--model", MODEL, "--attention-backend", "mosaic"], '"mosaic" cannot run'),
+        (["generate", "a", "--model", MODEL, "--temperature", -1], "temperature must be"),
+        (["generate", "a", "--max-token", 1], "unrecognized arguments"),
+        (["convert", "missing", "out"], "00002-of-00003.safetensors is missing"),
+        (["convert", "truncated", "out"], "00002-of-00003.safetensors is truncated"),
+        (["convert", "misshapen", "out"], "has shape [64, 96], but the config needs [64, 90]"),
+        (["convert", MODEL, "bert"], "bert already exists"),
+    ],
+)
+def test_a_mistake_is_one_line(capsys, llama, tmp_path, monkeypatch, args, cause):
+    monkeypatch.chdir(tmp_path)
+    shard = "model-00002-of-00003.safetensors"
+    llama.copy(tmp_path).edit(model_type="bert").folder.rename("bert")
+    llama.copy(tmp_path).edit(intermediate_size=90).folder.rename("misshapen")
+    (shutil.copytree(llama.folder, tmp_path / "missing") / shard).unlink()
+    (shutil.copytree(llama.folder, tmp_path / "truncated") / shard).write_bytes(b"\0" * 5)
+    status, out, err = run(capsys, *args)
+    assert (status != 0, out, err.count("\n")) == (True, "", 1)
+    assert cause in err
+    assert not (tmp_path / "out").exists()
+
+
+def test_an_unknown_hub_model_is_one_line(python, tmp_path):
+    offline = {"HF_HUB_OFFLINE": 1, "HF_HOME": tmp_path}
+    done = python("-m", "transom", "generate", "hi", "--model", "nobody/nothing", env=offline)
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (1, "", 1)
+    assert "'nobody/nothing' is not a folder, and the Hugging Face hub did not supply it" in done.stderr
+
+
+def test_a_second_process_reuses_the_compiled_steps(python, tmp_path):
+    env = {"XDG_CACHE_HOME": tmp_path, "JAX_COMPILATION_CACHE_DIR": None, "JAX_LOG_COMPILES": 1}
+    env["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = 0
+    first, second = (python("-m", "transom", "generate", "a b", "--model", MODEL, env=env) for _ in range(2))
+    assert (first.returncode, first.stdout) == (0, second.stdout)
+    assert [done.stderr.count("cache hit for 'jit_transom_step'") for done in (first, second)] == [0, 2]
+    assert list((tmp_path / "transom" / "xla").glob("jit_transom_step*"))
