@@ -51,7 +51,7 @@ class _Span:
         first = self.tile_start(tile)
         return (first < self.start) | (first + self.tile_size > self.stop)
 
-    def mask(self, tile: jax.Array, shape: tuple[int, int], axis: int) -> jax.Array:
+    def mask(self, tile: jax.Array, shape: tuple[int, ...], axis: int) -> jax.Array:
         position = _iota(shape, axis) + self.tile_start(tile)
         return (position >= self.start) & (position < self.stop)
 
@@ -64,14 +64,14 @@ class _Span:
         pieces = []
         for offset in range(0, self.tile_size, self.piece_size):
             position = jnp.minimum(self.tile_start(tile) + offset, last)
-            row = 0
+            row: jax.Array | int = 0
             if self.piece_size < self.page_size:
                 row = lax.div(lax.rem(position, self.page_size), self.piece_size) * self.piece_size
             pieces.append((table_row[lax.div(position, self.page_size)], pl.ds(row, self.piece_size)))
         return pieces
 
 
-def _iota(shape: tuple[int, int], axis: int) -> jax.Array:
+def _iota(shape: tuple[int, ...], axis: int) -> jax.Array:
     return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=plgpu.Layout.WGMMA)
 
 
@@ -116,7 +116,7 @@ def _decode_kernel(
     page_size = k_ref.shape[2]
     plgpu.copy_gmem_to_smem(q_ref.at[seq, head], rows_smem.at[pl.ds(0, group)], q_barrier)
 
-    stop = jnp.clip(lens_ref[seq], 0, table_ref.shape[1] * page_size)
+    stop = lens_ref[seq]
     start = jnp.zeros_like(stop) if window is None else jnp.maximum(stop - window, 0)
     span = _Span(start, stop, page_size, tiles.size)
     first_tile = lax.div(span.num_tiles() * split, tiles.splits)
@@ -213,6 +213,10 @@ def mosaic_decode(
     seqs, heads, head_dim = q.shape
     _, kv_heads, page_size, _ = k_pages.shape
     group = heads // kv_heads
+    # XLA may pass a slice of a larger array by its address, which Mosaic refuses unless it is 256-byte
+    # aligned. Clamping gives each a buffer of its own, which the layers of a step then share.
+    page_table = jnp.maximum(page_table, -1)
+    kv_lens = jnp.clip(kv_lens, 0, page_table.shape[1] * page_size)
     swizzled = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))
     ring = plgpu.SMEM((tiles.stages, tiles.size, head_dim), q.dtype, transforms=swizzled)
     ring_barriers = plgpu.Barrier(num_arrivals=max(1, tiles.size // page_size), num_barriers=tiles.stages)
@@ -233,9 +237,16 @@ def mosaic_decode(
         grid=(seqs, tiles.splits, kv_heads),
         grid_names=("seq", "split", "head"),
         kernel_name="transom_paged_decode",
-        compiler_params=plgpu.CompilerParams(approx_math=True),
+        compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=0),
     )(q.reshape(seqs, kv_heads, group, head_dim), k_pages, v_pages, page_table, kv_lens)
-    if tiles.splits > 1:
-        shares = jax.nn.softmax(lse[..., :group] / _LOG2_E, axis=2)
-        out = (out * shares[..., None]).sum(axis=2).astype(q.dtype)
-    return out.reshape(q.shape)
+    return (_merge_splits(out, lse[..., :group, None]) if tiles.splits > 1 else out).reshape(q.shape)
+
+
+def _merge_splits(out: jax.Array, lse: jax.Array) -> jax.Array:
+    """Averages the splits, axis 2, by their softmax denominators."""
+    # Unrolled, because XLA launches more kernels for reductions.
+    outs, lses = jnp.unstack(out, axis=2), jnp.unstack(lse, axis=2)
+    top = functools.reduce(jnp.maximum, lses)
+    shares = [jnp.exp2(each - top) for each in lses]
+    total = functools.reduce(jnp.add, map(jnp.multiply, shares, outs))
+    return (total / sum(shares)).astype(out.dtype)

@@ -4,6 +4,7 @@ import dataclasses
 import math
 
 WGMMA_ROWS = 64
+_MAX_SPLITS = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,9 +27,15 @@ class XlaTiles:
 
 def decode_tiles(*, num_heads: int, head_dim: int, max_keys: int, num_cores: int) -> DecodeTiles:
     """Tiles for `num_heads` (sequence, KV head) pairs that each see at most `max_keys` keys."""
-    size = 128 if head_dim == 64 else 64
-    splits = min(2 * num_cores // num_heads, math.ceil(max_keys / (2 * size)))
-    return DecodeTiles(size=size, stages=3, splits=max(1, splits))
+    if num_heads <= num_cores:
+        # One block to a core, so it may fill the core's shared memory.
+        size, stages = {64: (128, 3), 128: (128, 2), 256: (64, 3)}[head_dim]
+        splits = min(num_cores // num_heads, math.ceil(max_keys / size), _MAX_SPLITS)
+        return DecodeTiles(size=size, stages=stages, splits=max(1, splits))
+    # Smaller blocks share a core and hide each other's waits. With only a few waves of them, the
+    # longest sequences would finish alone, so those are halved.
+    uneven = max_keys > 4096 and num_heads <= 4 * num_cores
+    return DecodeTiles(size=128 if head_dim == 64 else 64, stages=2, splits=2 if uneven else 1)
 
 
 def xla_tiles(platform: str, *, decode: bool) -> XlaTiles:

@@ -24,7 +24,7 @@ class _Blocks(NamedTuple):
     seq: jax.Array
     token: jax.Array  # Row of `q` that holds the first query.
     position: jax.Array  # Its position in the sequence.
-    count: jax.Array  # 0 for a block that is padding.
+    size: jax.Array  # Queries: 0 for a block that is padding.
     start: jax.Array  # The block's queries see the keys in [start, stop).
     stop: jax.Array
 
@@ -77,7 +77,7 @@ def xla_attention(
 
     def attend(lane: _Blocks, out: jax.Array) -> jax.Array:
         offset = jnp.arange(block_size, dtype=jnp.int32)[None]
-        token = jnp.where(offset < lane.count[:, None], lane.token[:, None] + offset, tokens)  # [lanes, block]
+        token = jnp.where(offset < lane.size[:, None], lane.token[:, None] + offset, tokens)  # [lanes, block]
         query_position = (lane.position[:, None] + offset)[:, None, :, None, None]
         queries = q.at[token].get(mode="clip").reshape(lanes, block_size, kv_heads, -1, head_dim)
         queries = queries.swapaxes(1, 2)  # [lanes, kv_heads, block, group, head_dim]

@@ -51,6 +51,19 @@ def test_a_diverged_sequence_does_not_touch_its_neighbours(backend):
     assert np.isnan(out[1]).all()
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_the_table_may_be_an_unaligned_slice(backend):
+    case = Case((1000, 3))
+    (q, k, v, table, lens), expected = case.build()
+    assert table.nbytes % 256 == 0  # XLA then passes the slice without copying it.
+
+    @jax.jit
+    def attend(q, k, v, packed):
+        return paged_attention(q, k, v, packed[2:].reshape(table.shape), packed[:2], backend=backend)
+
+    case.check(attend(q, k, v, jnp.concatenate([lens, table.ravel()])), expected)
+
+
 def test_uint16_pages_hold_bfloat16():
     case = Case((40, 7))
     (q, k, v, *rest), expected = case.build()
