@@ -1,0 +1,149 @@
+"""Times whole decode steps through `LLM.generate`, beside a peer, on random weights.
+
+On a GPU the peer is a CUDA graph of torch matmuls and FlashInfer kernels, in bfloat16. On a CPU it
+is transformers' `generate`, in float32. For `generate`, a step's time is the difference between a
+long and a short answer, divided by the extra steps, whose mean context is the one stated.
+"""
+
+import argparse
+import gc
+import importlib.util
+import json
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The peer needs memory too.
+
+import jax
+import numpy as np
+from timing import read_ceiling
+
+import transom
+
+FIELDS = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
+FIELDS += ("head_dim", "vocab_size", "max_position_embeddings", "tie_word_embeddings")
+SHAPES = {
+    "smollm2-135m": (30, 576, 1536, 9, 3, 64, 49152, 8192, True),
+    "llama-3.2-1b": (16, 2048, 8192, 32, 8, 64, 128256, 131072, True),
+    "llama-3.1-8b": (32, 4096, 14336, 32, 8, 128, 128256, 131072, False),
+}
+GPU_CASES = ["llama-3.1-8b:1:1024", "llama-3.1-8b:64:2048", "llama-3.2-1b:1:1024", "llama-3.2-1b:64:1024"]
+CPU_CASES = ["smollm2-135m:1:128", "smollm2-135m:8:128"]
+SHORT_ANSWER = 4
+
+Generate = Callable[[np.ndarray, int], None]  # Prompts, and how many tokens to add to each.
+
+
+def config_of(shape: str) -> dict[str, Any]:
+    return dict(zip(FIELDS, SHAPES[shape], strict=True))
+
+
+def dummy_model(config: dict[str, Any]) -> transom.models.CausalLM:
+    with tempfile.TemporaryDirectory() as folder:
+        (Path(folder) / "config.json").write_text(json.dumps(config | {"model_type": "llama"}))
+        return transom.load(folder, load_format="dummy")
+
+
+def kv_elements_per_token(config: dict[str, Any]) -> int:
+    return 2 * config["num_hidden_layers"] * config["num_key_value_heads"] * config["head_dim"]
+
+
+def step_seconds(generate: Generate, vocab_size: int, batch: int, context: int, steps: int, repeats: int) -> float:
+    rng = np.random.default_rng(0)
+
+    def seconds(new_tokens: int) -> float:
+        prompts = rng.integers(vocab_size, size=(batch, context - SHORT_ANSWER - steps // 2))
+        start = time.perf_counter()
+        generate(prompts, new_tokens)
+        return time.perf_counter() - start
+
+    seconds(SHORT_ANSWER)
+    return statistics.median(seconds(SHORT_ANSWER + steps) - seconds(SHORT_ANSWER) for _ in range(repeats)) / steps
+
+
+def transom_generate(llm: transom.LLM) -> Generate:
+    def generate(prompts: np.ndarray, new_tokens: int) -> None:
+        params = transom.SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True)
+        results = llm.generate(prompts, params, use_tqdm=False)
+        assert all(len(r.outputs[0].token_ids) == new_tokens and r.num_cached_tokens == 0 for r in results)
+        assert llm.stats()["preemptions"] == 0
+
+    return generate
+
+
+def transformers_generate(config: dict[str, Any]) -> Generate:
+    import torch
+    import transformers
+
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**config, eos_token_id=None)).eval()
+
+    def generate(prompts: np.ndarray, new_tokens: int) -> None:
+        ids = torch.from_numpy(prompts)
+        out = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=new_tokens, do_sample=False)
+        assert out.shape[1] == ids.shape[1] + new_tokens
+
+    return generate
+
+
+def graph_step_seconds(config: dict[str, Any], batch: int, context: int) -> float:
+    import flashinfer_peers
+    import torch
+
+    seconds = flashinfer_peers.llama_step_seconds(config, batch, context)
+    torch.cuda.empty_cache()
+    return seconds
+
+
+def bytes_per_step(model: Any, config: dict[str, Any], batch: int, context: int) -> int:
+    weights = sum(leaf.nbytes for leaf in jax.tree.leaves(model))
+    unread = 0 if config["tie_word_embeddings"] else model.embed_tokens.weight.nbytes
+    return weights - unread + batch * context * kv_elements_per_token(config) * model.dtype.itemsize
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", metavar="SHAPE:BATCH:CONTEXT", help=f"shapes: {', '.join(SHAPES)}")
+    parser.add_argument("--repeats", type=int, default=3, help="pairs of answers to take the median of")
+    args = parser.parse_args()
+    device = jax.devices()[0]
+    on_gpu = device.platform == "gpu"
+    cases = [case.split(":") for case in args.cases or (GPU_CASES if on_gpu else CPU_CASES)]
+    cases = [(name, int(batch), int(context)) for name, batch, context in cases]
+    configs = {name: config_of(name) for name, _, _ in cases}
+    timing = {"steps": 256 if on_gpu else 64, "repeats": args.repeats}
+
+    # The peer goes first and frees its memory, so that LLM can run with its default settings.
+    peers = {}
+    if importlib.util.find_spec("flashinfer" if on_gpu else "transformers"):
+        for name, *size in cases:
+            config = configs[name]
+            peers[name, *size] = (
+                graph_step_seconds(config, *size)
+                if on_gpu
+                else step_seconds(transformers_generate(config), config["vocab_size"], *size, **timing)
+            )
+    ceiling = read_ceiling()
+
+    print(f"{device.device_kind}, JAX {jax.__version__}, read ceiling {ceiling / 1e12:.3g} TB/s. Milliseconds a step:")
+    print("| shape | batch x context | attention | floor | Transom | peer | speed against peer |\n|" + "---|" * 7)
+    for name, config in configs.items():
+        model = dummy_model(config)
+        with transom.LLM(model) as llm:
+            for size in (size for case_name, *size in cases if case_name == name):
+                ours = step_seconds(transom_generate(llm), config["vocab_size"], *size, **timing)
+                floor, peer = bytes_per_step(model, config, *size) / ceiling, peers.get((name, *size))
+                row = [name, f"{size[0]} x {size[1]:,}", llm.stats()["attention_backend"]]
+                row += [f"{floor * 1e3:.2f}", f"{ours * 1e3:.2f}"]
+                row += [f"{peer * 1e3:.2f}", f"{peer / ours:.2f}x"] if peer else ["not installed", ""]
+                print(f"| {' | '.join(row)} |", flush=True)
+        del model
+        gc.collect()
+
+
+if __name__ == "__main__":
+    main()
