@@ -64,7 +64,9 @@ def check_messages(messages: Sequence[Message]) -> list[Message]:
         if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
             raise ValueError(f"message {index} must be a dict with a 'role'")
         content = message.get("content")
-        if isinstance(content, list) and all(isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in content):
+        if isinstance(content, list) and all(
+            isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in content
+        ):
             message = {**message, "content": "".join(part["text"] for part in content)}
         elif not isinstance(content, str) and not (content is None and message.get("tool_calls")):
             raise ValueError(f"the 'content' of message {index} must be text")

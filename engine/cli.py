@@ -83,7 +83,8 @@ def _generate(args: argparse.Namespace) -> None:
     transom.SamplingParams(**overrides)  # Refuses a bad value before the model loads.
     llm = transom.LLM(args.model, **_given(args, _ENGINE_FLAGS))
     defaults = llm.get_default_sampling_params()
-    params = dataclasses.replace(defaults, **{"max_tokens": defaults.max_tokens or DEFAULT_MAX_TOKENS} | overrides)
+    overrides.setdefault("max_tokens", defaults.max_tokens or DEFAULT_MAX_TOKENS)
+    params = dataclasses.replace(defaults, **overrides)
     if args.chat:
         [result] = llm.chat([{"role": "user", "content": prompt}], params, use_tqdm=sys.stderr.isatty())
     else:

@@ -237,14 +237,18 @@ class LLM:
         if len(ids) == 0:
             raise ValueError("it is empty")
         if len(ids) >= limit:
-            raise ValueError(f"it is too long: {len(ids)} tokens leave no room to generate within max_model_len={limit}")
+            raise ValueError(
+                f"it is too long: {len(ids)} tokens leave no room to generate within max_model_len={limit}"
+            )
         stop_ids = frozenset(check_token_ids(params.stop_token_ids or (), self._vocab_size))
         return Request(
             tokens=check_token_ids(ids, self._vocab_size),
             params=params,
             max_len=min(limit, len(ids) + (params.max_tokens or limit)),
             stop_ids=stop_ids if params.ignore_eos else stop_ids | self._eos_ids,
-            key=(self._rng if params.seed is None else _generator(params.seed)).integers(2**32, size=2, dtype=np.uint32),
+            key=(self._rng if params.seed is None else _generator(params.seed)).integers(
+                2**32, size=2, dtype=np.uint32
+            ),
         )
 
     def _result(self, prompt: str | None, request: Request) -> RequestOutput:

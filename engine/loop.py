@@ -8,7 +8,7 @@ from transom.engine.scheduler import Scheduler
 
 
 def run_to_completion(
-    scheduler: Scheduler, runner: Runner, requests: Iterable[Request], on_step: Callable[[list[Request]], None]
+    scheduler: Scheduler, runner: Runner, requests: Iterable[Request], on_step: Callable[[list[Request]], object]
 ) -> None:
     """Runs until every request has finished. `on_step` gets those that each step finished.
 

@@ -29,8 +29,7 @@ def sample(
 def top_logprobs(logits: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The log-probabilities and ids of each row's likeliest tokens.
 
-    It is slow, and branching around it inside the step would make the host wait for the GPU. So it
-    is a call of its own, made only for batches that want it.
+    It takes milliseconds, so it is a call of its own, made only for batches that want it.
     """
     values, ids = lax.top_k(logits, min(MAX_LOGPROBS, logits.shape[1]))
     return values - jax.nn.logsumexp(logits, axis=1, keepdims=True), ids

@@ -104,7 +104,7 @@ class Scheduler:
     def record(self, batch: Batch, samples: Sequence[Sample]) -> list[Request]:
         """Takes in the result of a step, and returns the requests that it finished."""
         self._unread -= 1
-        finished = []
+        finished: list[Request] = []
         for (request, start, stop), sample in zip(batch.chunks, samples, strict=True):
             if request.finish_reason is not None:  # It stopped in the step before, after this one was launched.
                 continue

@@ -34,7 +34,14 @@ Step = Callable[[list[jax.Array], Cache, DecodeState, Any], tuple[Cache, DecodeS
 
 
 def step(
-    model: CausalLM, cache: Cache, state: DecodeState, inputs: StepInput, *, layout: KVLayout, decode: bool, backend: str
+    model: CausalLM,
+    cache: Cache,
+    state: DecodeState,
+    inputs: StepInput,
+    *,
+    layout: KVLayout,
+    decode: bool,
+    backend: str,
 ) -> tuple[Cache, DecodeState, StepOutput]:
     """Feeds each sequence's new tokens, stores their keys and values, and samples after its last one."""
     cache = list(cache)
@@ -45,8 +52,9 @@ def step(
     def attend(spec: AttentionSpec, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
         group, pair = layout.places[spec.layer]
         where = inputs.page_tables[group], inputs.kv_lens[group], cu_q_lens
-        cache[pair] = write_pages(k, v, *cache[pair], *where)
-        return paged_attention(q, *cache[pair], *where, scale=spec.scale, window=spec.window, backend=backend)
+        k_pages, v_pages = cache[pair]
+        cache[pair] = k_pages, v_pages = write_pages(k, v, k_pages, v_pages, *where)
+        return paged_attention(q, k_pages, v_pages, *where, scale=spec.scale, window=spec.window, backend=backend)
 
     hidden = model.hidden_states(tokens, positions, attend)
     logits = model.logits(hidden if decode else hidden[inputs.cu_q_lens[1:] - 1])

@@ -1,7 +1,7 @@
 """Text to token ids and back, from a checkpoint's `tokenizer.json`."""
 
+import functools
 import json
-import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -15,6 +15,7 @@ from transom.models.files import SideFiles
 # Put inside a special token's spelling, this hides it from the tokenizer, whose normaliser then
 # removes it. Unicode reserves these code points for such private use.
 _VEIL = "\ufdd0\ufdef"
+_INCOMPLETE = "\ufffd"  # What part of a character decodes to.
 _CONTEXT_TOKENS = 8
 
 
@@ -62,16 +63,16 @@ class Tokenizer:
 
     def decode_continuation(self, prompt_ids: Sequence[int], new_ids: Sequence[int], skip_special_tokens: bool) -> str:
         """The text that `new_ids` add. Decoded alone, they would lose a leading space in SentencePiece models."""
+        decode = functools.partial(self.decode, skip_special_tokens=skip_special_tokens)
         context = list(prompt_ids[-_CONTEXT_TOKENS:])
-        while context and (before := self.decode(context, skip_special_tokens=skip_special_tokens))[:1] == "\ufffd":
-            del context[0]  # It began inside a character.
-        whole = self.decode([*context, *new_ids], skip_special_tokens=skip_special_tokens)
-        if context and not whole.startswith(before):
-            # The new bytes complete the prompt's last character, or are invalid and spoil it.
-            if not before.endswith("\ufffd"):
-                return self.decode(new_ids, skip_special_tokens=skip_special_tokens)
-            before = os.path.commonprefix([before, whole])
-        return whole[len(before) :] if context else whole
+        while decode(context).startswith(_INCOMPLETE):
+            del context[0]
+        before, whole = decode(context), decode([*context, *new_ids])
+        # The new bytes may complete the prompt's last character, or be invalid and spoil it.
+        for prefix in (before, before.rstrip(_INCOMPLETE)):
+            if whole.startswith(prefix):
+                return whole.removeprefix(prefix)
+        return decode(new_ids)
 
     def apply_chat_template(
         self,

@@ -243,7 +243,9 @@ class BlockTable:
     def _per_slot(self, value: ArrayLike, dtype: jax.typing.DTypeLike = jnp.int32) -> jax.Array:
         array = jnp.asarray(value)
         kind = "booleans" if dtype == jnp.bool_ else "integers"
-        if array.shape not in ((), self.lengths.shape) or array.dtype.kind not in ("b" if kind == "booleans" else "biu"):
+        if array.shape not in ((), self.lengths.shape) or array.dtype.kind not in (
+            "b" if kind == "booleans" else "biu"
+        ):
             raise ValueError(f"expected {len(self.lengths)} {kind}, one per slot, got {array.dtype}{list(array.shape)}")
         return jnp.broadcast_to(array.astype(dtype), self.lengths.shape)
 

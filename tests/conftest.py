@@ -3,8 +3,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-# Tests share the GPU with their subprocesses.
+# Several test processes may share a GPU, and tuning the matmuls of tiny models would take most of their time.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0")
 
 import jax
 import pytest

@@ -83,7 +83,9 @@ class Tiny:
             [out] = result.outputs
             assert out.finish_reason in ("stop", "length")
             logits = self.logits([result.prompt_token_ids + out.token_ids[:-1]])[0, len(result.prompt_token_ids) - 1 :]
-            steps = zip(logits.log_softmax(-1).numpy(), out.token_ids, out.token_logprobs, out.top_logprobs, strict=True)
+            steps = zip(
+                logits.log_softmax(-1).numpy(), out.token_ids, out.token_logprobs, out.top_logprobs, strict=True
+            )
             for expected, token, logprob, top in steps:
                 np.testing.assert_allclose([logprob, *top.values()], expected[[token, *top]], rtol=0, atol=atol)
                 assert max(top.values()) >= expected.max() - atol

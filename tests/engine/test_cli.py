@@ -33,7 +33,11 @@ def test_generate_prints_what_the_api_returns(capsys, monkeypatch):
 
 def test_convert_keeps_the_stored_dtype(capsys, llama, tmp_path):
     assert run(capsys, "convert", llama.folder, tmp_path / "half", "--dtype", "float16")[0] == 0
-    assert run(capsys, "convert", tmp_path / "half", tmp_path / "again") == (0, "", f"Saved {tmp_path}/again in float16\n")
+    assert run(capsys, "convert", tmp_path / "half", tmp_path / "again") == (
+        0,
+        "",
+        f"Saved {tmp_path}/again in float16\n",
+    )
 
 
 def test_info_names_the_backend(capsys):

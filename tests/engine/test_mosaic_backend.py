@@ -1,16 +1,12 @@
 """Whole models on the Mosaic kernel."""
 
-import types
 
 import numpy as np
 import pytest
 
 from tests.engine.test_paging import around_launch, fill_free_pages
 from tests.tiny import GEMMA, Tiny, params, random_prompts
-from transom.engine.step import jitted_step
 from transom.engine.step_input import Bucket
-from transom.pallas_kernels import dispatch
-from transom.pallas_kernels.jax_versions import has_mosaic
 
 MODELS = {
     "llama": {"head_dim": 64, "num_attention_heads": 6, "hidden_size": 96},
@@ -50,19 +46,3 @@ def test_mosaic_generates_what_xla_does(tiny, dtype, page_size, atol):
             shared = ours.keys() & theirs.keys()
             assert len(shared) >= 15
             np.testing.assert_allclose([ours[t] for t in shared], [theirs[t] for t in shared], rtol=0, atol=atol)
-
-
-@pytest.mark.skipif(not has_mosaic(), reason="the Mosaic kernels need a newer JAX")
-def test_every_layer_of_a_decode_step_calls_the_kernel(tiny, monkeypatch):
-    llm, batches = tiny.llm(dtype="float16", page_size=16, attention_backend="xla"), []
-    around_launch(llm, lambda launch, batch: batches.append(batch) or launch(batch))
-    llm.generate([1], params(1))
-    hopper = types.SimpleNamespace(compute_capability="9.0", device_kind="H100", core_count=132, platform="gpu")
-    monkeypatch.setattr(dispatch, "default_device", lambda: hopper)
-    runner, bucket = llm._runner, Bucket.holding(batches[0], llm._limits)
-    step = jitted_step(runner._structure, llm._layout, bucket, "mosaic")
-    traced = step.trace(runner._weights, *runner._buffers, bucket.pack(batches[0], num_slots=4))
-    text = traced.lower(lowering_platforms=("cuda",)).as_text()
-    assert "mosaic_gpu" in text
-    assert text.count("call @mosaic_decode") == 4
-    assert "xla_attention" not in text

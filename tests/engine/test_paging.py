@@ -155,7 +155,9 @@ def test_the_engine_recovers_from_a_failure_after_donation(gemma, error):
     gemma.check(llm.generate(random_prompts(5, 11), params(8)))
 
 
-@pytest.mark.parametrize(("head_dim", "kv_heads", "dtype"), [(64, 1, "bfloat16"), (80, 3, "float16"), (96, 3, "float32")])
+@pytest.mark.parametrize(
+    ("head_dim", "kv_heads", "dtype"), [(64, 1, "bfloat16"), (80, 3, "float16"), (96, 3, "float32")]
+)
 def test_the_pool_is_exactly_as_large_as_planned(gemma, head_dim, kv_heads, dtype):
     sizes = {"head_dim": head_dim, "num_key_value_heads": kv_heads, "num_attention_heads": 3}
     config = gemma.reference.config.to_dict() | sizes

@@ -51,6 +51,8 @@ def test_chat_answers_and_ends_its_turn(theirs):
     conversations = [[{"role": "user", "content": question}] for question in questions * 2]
     results = LLM(SMOL, dtype="float32").chat(conversations, SamplingParams(temperature=0, max_tokens=64))
     for result, messages in zip(results, conversations, strict=True):
-        assert result.prompt_token_ids == theirs[1].apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+        assert (
+            result.prompt_token_ids == theirs[1].apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+        )
     out = results[0].outputs[0]
     assert (out.text, out.finish_reason, out.token_ids[-1]) == ("The capital of France is Paris.", "stop", 2)

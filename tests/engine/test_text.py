@@ -10,7 +10,7 @@ from transom.engine.tokenizer import Tokenizer
 from transom.models.files import SideFiles
 
 SPECIAL = ["<unk>", "<s>", "</s>", "<turn>"]
-PIECES = [*SPECIAL, *"▁abcdefghijklmnopqrstuvwxyz<>/:{}\"", *(f"<0x{byte:02X}>" for byte in range(10, 0xE5))]
+PIECES = [*SPECIAL, *'▁abcdefghijklmnopqrstuvwxyz<>/:{}"', *(f"<0x{byte:02X}>" for byte in range(10, 0xE5))]
 TEMPLATE = """{{ bos_token }}
 {%- if tools %}{{ tools | tojson }}{% endif %}
 {%- for message in messages %}
@@ -25,8 +25,9 @@ MESSAGES = [{"role": "skip", "content": "x"}, {"role": "user", "content": " say 
 def tokenizer_json():
     """Shaped like Llama 2's: SentencePiece spaces, byte fallback, and a BOS that the tokenizer adds."""
     flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
-    bos, first, second = {"SpecialToken": {"id": "<s>", "type_id": 0}}, *(
-        {"Sequence": {"id": name, "type_id": 0}} for name in "AB"
+    bos, first, second = (
+        {"SpecialToken": {"id": "<s>", "type_id": 0}},
+        *({"Sequence": {"id": name, "type_id": 0}} for name in "AB"),
     )
     return {
         "version": "1.0",
@@ -62,7 +63,9 @@ def tokenizer_json():
 def chatty(llama, tmp_path):
     named = {"bos_token": "<s>", "eos_token": {"__type": "AddedToken", "content": "</s>"}}
     copy = llama.copy(tmp_path).edit("tokenizer.json", **tokenizer_json())
-    return copy.edit("tokenizer_config.json", **named, chat_template=TEMPLATE, tokenizer_class="PreTrainedTokenizerFast")
+    return copy.edit(
+        "tokenizer_config.json", **named, chat_template=TEMPLATE, tokenizer_class="PreTrainedTokenizerFast"
+    )
 
 
 def tokenizer_of(tiny):

@@ -21,6 +21,13 @@ TABLES = [
 JITTED = {name: jax.jit(getattr(BlockTable, name)) for name in ("reserve", "commit", "rewind", "release", "fork")}
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _on_the_cpu():
+    """Where the scheduler keeps its table. Reading back thousands of small results from a GPU is slow."""
+    with jax.default_device("cpu"):
+        yield
+
+
 class PlainTable:
     """The table in plain Python. A row maps each page number to a label, and a shared page has one label."""
 
@@ -171,11 +178,12 @@ def test_every_sequence_reads_back_its_own_tokens(sizes, seed):
 
 
 @pytest.mark.parametrize("sizes", TABLES)
-def test_jitted_equals_eager(sizes):
+def test_jitted_on_the_best_device_equals_eager_on_the_cpu(sizes):
     table = BlockTable.create(num_slots=SLOTS, **sizes)
     for name, argument in random_operations(0, 60):
         if name in JITTED:
-            jitted, eager = JITTED[name](table, argument), getattr(table, name)(argument)
+            jitted = jax.device_get(JITTED[name](jax.device_put(table, jax.devices()[0]), argument))
+            eager = getattr(table, name)(argument)
             assert jax.tree.all(jax.tree.map(lambda a, b: a.dtype == b.dtype and (a == b).all(), jitted, eager))
             table = eager[0] if name == "reserve" else eager
 

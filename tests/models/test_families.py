@@ -42,7 +42,11 @@ def test_older_flat_rope_spellings(type_key, llama, gemma, tmp_path):
     flat = {"rope_parameters": None, "rope_theta": 500, "rope_scaling": scaling, "head_dim": None}
     assert_dense_parity(llama.copy(tmp_path / "llama").edit(**flat))
 
-    fields = {"rope_parameters": {kind: settings | {"rope_theta": 300.0 + len(kind) ** 2} for kind, settings in GEMMA_ROPE.items()}}
+    fields = {
+        "rope_parameters": {
+            kind: settings | {"rope_theta": 300.0 + len(kind) ** 2} for kind, settings in GEMMA_ROPE.items()
+        }
+    }
     tiny = Tiny.write(tmp_path / "gemma", "gemma3_text", **GEMMA | fields)
     assert_dense_parity(tiny)
     thetas = {kind: settings["rope_theta"] for kind, settings in fields["rope_parameters"].items()}
