@@ -7,6 +7,7 @@ import logging
 import os
 import platform
 import sys
+import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -97,7 +98,8 @@ def _generate(args: argparse.Namespace) -> None:
 def _convert(args: argparse.Namespace) -> None:
     check_destination(args.dest, overwrite=args.overwrite)
     checkpoint = Checkpoint.open(args.source, **_given(args, _LOAD_FLAGS))
-    model = checkpoint.fill(checkpoint.build(args.dtype or checkpoint.weights.dtype))
+    with jax.default_device(dispatch.host_device()):  # The model need not fit the GPU.
+        model = checkpoint.fill(checkpoint.build(args.dtype or checkpoint.weights.dtype))
     transom.save(model, args.dest, overwrite=args.overwrite)
     print(f"Saved {args.dest} in {model.dtype}", file=sys.stderr)
 
@@ -143,12 +145,22 @@ def _parser() -> _Parser:
     return parser
 
 
+def _hush_abandoned_io() -> None:
+    """When one of orbax's reads or writes fails, it logs a traceback for that one and for all others under way."""
+    report = sys.unraisablehook
+    sys.unraisablehook = lambda event: None if str(event.exc_value) == "Event loop is closed" else report(event)
+    warnings.filterwarnings("ignore", "coroutine .* was never awaited")
+    for name in ("absl", "asyncio"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     logger, handler = logging.getLogger("transom"), logging.StreamHandler()
     logger.setLevel(logging.INFO if sys.stderr.isatty() else logging.WARNING)
     logger.addHandler(handler)
     logger.propagate = False  # orbax gives the root logger a handler too.
+    _hush_abandoned_io()
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
@@ -156,8 +168,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes again at exit.
         return 141
-    except (ValueError, OSError, MemoryError) as error:
-        print(f"transom: error: {' '.join(str(error).splitlines())}", file=sys.stderr)
+    except (ValueError, OSError, MemoryError, jax.errors.JaxRuntimeError) as error:
+        message = " ".join(str(error).splitlines())
+        if message.startswith("RESOURCE_EXHAUSTED"):
+            message += " (lower --gpu-memory-utilization or --max-num-batched-tokens, or use a smaller model)"
+        print(f"transom: error: {message}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

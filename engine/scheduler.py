@@ -4,7 +4,6 @@ import collections
 import functools
 import heapq
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +14,7 @@ from transom.engine.limits import Limits
 from transom.engine.request import Batch, Chunk, Request, Sample
 from transom.kvcache import BlockTable
 from transom.kvcache.layout import KVLayout
+from transom.pallas_kernels.dispatch import host_device
 
 _RELEASE, _COMMIT, _RESERVE = range(3)
 
@@ -27,13 +27,6 @@ def _advance(table: BlockTable, changes: jax.Array) -> tuple[BlockTable, jax.Arr
     table, reservation = table.commit(changes[_COMMIT]).reserve(changes[_RESERVE])
     kv_lens = jnp.stack([table.kv_lens(group) for group in range(len(table.windows))])
     return table, reservation.fits, kv_lens, table.num_free_pages
-
-
-def _host_device() -> Any:
-    try:
-        return jax.local_devices(backend="cpu")[0]
-    except RuntimeError:  # JAX_PLATFORMS leaves the CPU out.
-        return jax.local_devices()[0]
 
 
 class Scheduler:
@@ -51,7 +44,7 @@ class Scheduler:
 
     def reset(self) -> None:
         """Forgets every request."""
-        limits, host = self._limits, _host_device()
+        limits, host = self._limits, host_device()
         with jax.default_device(host):
             table = BlockTable.create(
                 num_pages=limits.num_pages,

@@ -5,7 +5,10 @@ orbax takes a second to import, so it is imported on use.
 
 import collections
 import math
+import os
+import re
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -32,8 +35,22 @@ def find_tree(folder: Path) -> Path | None:
 def write_tree(path: Path, arrays: Mapping[str, jax.Array]) -> None:
     import orbax.checkpoint as ocp
 
-    with ocp.Checkpointer(ocp.StandardCheckpointHandler()) as checkpointer:
-        checkpointer.save(path.absolute(), traverse_util.unflatten_dict(dict(arrays), sep="."))
+    tree = traverse_util.unflatten_dict(dict(arrays), sep=".")
+    # orbax cannot be stopped midway: its writers would carry on into a folder that is being removed.
+    # In a thread of its own it finishes first, and only then does a Ctrl-C reach the caller.
+    with ocp.Checkpointer(ocp.StandardCheckpointHandler()) as checkpointer, ThreadPoolExecutor(1) as thread:
+        try:
+            thread.submit(checkpointer.save, path.absolute(), tree).result()
+        except ValueError as error:  # How tensorstore reports a failed write.
+            raise OSError(f"the weights could not be written under {path.parents[1]}: {_cause(error)}") from error
+
+
+def _cause(error: BaseException) -> str:
+    while error.__cause__ is not None:
+        error = error.__cause__
+    # tensorstore's messages run to pages, with the system's own error somewhere inside.
+    errno = re.search(r"os_error_code='(\d+)'", str(error))
+    return os.strerror(int(errno[1])) if errno else " ".join(str(error).split())[:200]
 
 
 def _leaf_name(path: Any) -> str:
@@ -72,7 +89,4 @@ class OrbaxWeights:
         return {_leaf_name(key): array for key, array in jax.tree.leaves_with_path(restored)}
 
     def _damaged(self, error: BaseException) -> ValueError:
-        while error.__cause__ is not None:
-            error = error.__cause__
-        cause = " ".join(str(error).split())[:200]
-        return ValueError(f"the orbax tree {self._path} is incomplete or corrupt: {cause}")
+        return ValueError(f"the orbax tree {self._path} is incomplete or corrupt: {_cause(error)}")

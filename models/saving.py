@@ -8,7 +8,7 @@ import uuid
 from pathlib import Path
 
 from transom.models.causal_lm import CausalLM
-from transom.models.files import SIDE_FILES, parse_json_object
+from transom.models.files import CONFIG, SIDE_FILES, SideFiles, parse_json_object
 from transom.models.orbax_weights import write_tree
 from transom.models.registry import build_model
 from transom.models.weights import check_shapes, parameters
@@ -33,8 +33,11 @@ def save(model: CausalLM, path: str | os.PathLike[str], *, overwrite: bool = Fal
     staging = folder.with_name(f".{folder.name}.partial-{uuid.uuid4().hex[:8]}")
     try:
         staging.mkdir(parents=True)
+        needed, free = sum(array.nbytes for array in arrays.values()), shutil.disk_usage(staging).free
+        if 0 < free < needed:  # Some network file systems always report 0.
+            raise OSError(f"{folder.parent} has {free:,} bytes free, and the weights take {needed:,}")
         write_tree(staging / _WEIGHTS, arrays)
-        model.side_files.write(staging)
+        _with_true_dtype(model).write(staging)
         (staging / MANIFEST).write_text(json.dumps({"format_version": FORMAT_VERSION}) + "\n")
         for written in (*staging.rglob("*"), staging):
             _flush(written)
@@ -56,6 +59,8 @@ def check_destination(path: str | os.PathLike[str], *, overwrite: bool) -> Path:
         return folder
     if not folder.is_dir():
         raise FileExistsError(f"{path} already exists and is a file")
+    if folder == Path.cwd() or folder.is_mount():
+        raise FileExistsError(f"{path} is the working directory or a mount point: save to a new folder inside it")
     names = {entry.name for entry in folder.iterdir()}
     if names and MANIFEST not in names:
         raise FileExistsError(f"{path} already exists and is not a Transom checkpoint: choose another folder")
@@ -74,6 +79,12 @@ def saved_tree(folder: Path) -> Path:
             f"{folder} has format version {version!r}, and this Transom reads version {FORMAT_VERSION}: upgrade it"
         )
     return folder / _WEIGHTS
+
+
+def _with_true_dtype(model: CausalLM) -> SideFiles:
+    config = model.side_files.json(CONFIG)
+    corrected = config | {key: model.dtype.name for key in ("dtype", "torch_dtype") if key in config}
+    return model.side_files.updated({} if corrected == config else {CONFIG: json.dumps(corrected, indent=2).encode()})
 
 
 def _flush(path: Path) -> None:

@@ -41,6 +41,13 @@ def default_device() -> Any:
     return configured
 
 
+def host_device() -> Any:
+    try:
+        return jax.local_devices(backend="cpu")[0]
+    except RuntimeError:  # JAX_PLATFORMS leaves the CPU out.
+        return jax.local_devices()[0]
+
+
 def device_obstacle(device: Any) -> str | None:
     """Why no Mosaic kernel can run on `device`, or None."""
     if getattr(device, "compute_capability", None) != "9.0":

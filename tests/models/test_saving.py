@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+import types
 from pathlib import Path
 
 import jax
@@ -39,7 +40,7 @@ def test_round_trip_keeps_weights_and_side_files(gemma, tmp_path, dtype):
     transom.save(model, tmp_path / "new" / "saved")
     again = transom.load(tmp_path / "new" / "saved", dtype=dtype)
     assert_same_weights(again, model)
-    assert again.side_files == model.side_files
+    assert again.side_files.json("config.json") == model.side_files.json("config.json") | {"dtype": dtype}
     assert again.side_files.json("tokenizer_config.json") == {"eos_token": "é"}
 
 
@@ -58,6 +59,7 @@ def test_a_newer_format_is_refused(saved):
         transom.load(saved)
 
 
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # orbax abandons its other reads.
 @pytest.mark.parametrize("pattern", ["weights/_METADATA", "weights/manifest.ocdbt", "weights/*/d/*"])
 def test_a_truncated_checkpoint_is_refused(saved, pattern):
     for path in saved.glob(pattern):
@@ -91,7 +93,7 @@ def test_overwrite_replaces_and_leaves_nothing_behind(model, saved, monkeypatch,
     assert list(saved.parent.iterdir()) == [saved]
 
 
-@pytest.mark.parametrize("moment", ["writing", "between the renames"])
+@pytest.mark.parametrize("moment", ["flushing", "between the renames"])
 def test_an_interrupted_save_leaves_the_old_checkpoint(model, saved, monkeypatch, moment):
     rename = Path.rename
 
@@ -100,7 +102,7 @@ def test_an_interrupted_save_leaves_the_old_checkpoint(model, saved, monkeypatch
             raise KeyboardInterrupt
         return rename(path, target)
 
-    if moment == "writing":
+    if moment == "flushing":
         monkeypatch.setattr(saving, "_flush", interrupt)
     else:
         monkeypatch.setattr(saving, "_exchange_at_once", lambda a, b: False)
@@ -109,6 +111,51 @@ def test_an_interrupted_save_leaves_the_old_checkpoint(model, saved, monkeypatch
         transom.save(doubled(model), saved, overwrite=True)
     assert_same_weights(transom.load(saved, dtype="float32"), model)
     assert list(saved.parent.iterdir()) == [saved]
+
+
+def test_ctrl_c_while_orbax_writes_leaves_the_old_checkpoint_and_nothing_else(model, saved, python):
+    script = """
+import os, pathlib, signal, sys, threading, time
+from transom.engine.cli import main
+
+def interrupt():
+    while not list(pathlib.Path().glob(".saved.partial-*/*/ocdbt.process_0")):
+        time.sleep(0.001)
+    signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+threading.Thread(target=interrupt, daemon=True).start()
+sys.exit(main(["convert", "saved", "saved", "--overwrite", "--load-format", "dummy", "--config", sys.argv[1]]))
+"""
+    larger = saved.parent / "larger"
+    larger.mkdir()
+    (larger / "config.json").write_text(json.dumps(model.side_files.json("config.json") | {"vocab_size": 400_000}))
+    done = python("-c", script, larger, cwd=saved.parent)
+    assert (done.returncode, done.stderr) == (130, "")
+    assert_same_weights(transom.load(saved, dtype="float32"), model)
+    assert sorted(saved.parent.iterdir()) == [larger, saved]
+
+
+def test_a_failed_write_is_one_line(gemma, tmp_path, python):
+    script = """
+import resource, sys
+from transom.engine.cli import main
+resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+sys.exit(main(["convert", sys.argv[1], "out"]))
+"""
+    done = python("-B", "-c", script, gemma.folder, cwd=tmp_path)
+    assert (done.returncode, done.stderr.count("\n"), list(tmp_path.iterdir())) == (1, 1, []), done.stderr
+    assert "File too large" in done.stderr
+
+
+def test_a_save_that_cannot_work_is_refused_at_once(model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(FileExistsError, match="is the working directory"):
+        transom.save(model, ".")
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(free=1000))
+    with pytest.raises(OSError, match="has 1,000 bytes free"):
+        transom.save(model, "out")
+    assert list(tmp_path.iterdir()) == []
 
 
 def test_a_killed_save_leaves_the_old_checkpoint(model, saved, python):
