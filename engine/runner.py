@@ -64,8 +64,9 @@ class Runner:
             backend = self._decode_backend if bucket.decode else "xla"
             self._steps[bucket] = jitted_step(self._structure, self._layout, bucket, backend)
         inputs = bucket.pack(batch, num_slots=self._limits.max_num_seqs)
+        self._buffers = self._buffers or self._allocate()
         with jax.default_device(self._device):
-            cache, state, output = self._steps[bucket](self._weights, *(self._buffers or self._allocate()), inputs)
+            cache, state, output = self._steps[bucket](self._weights, *self._buffers, inputs)
         self._buffers = cache, state
         wants_top = any(chunk.request.params.logprobs is not None for chunk in batch.chunks)
         top = top_logprobs(output.logits) if wants_top else None

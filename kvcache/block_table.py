@@ -146,11 +146,13 @@ class BlockTable:
         page_ids = jnp.arange(self.num_pages, dtype=jnp.int32)
         free_pages = page_ids.at[jnp.where(free, free_rank - 1, self.num_pages)].set(page_ids, mode="drop")
         next_free = jnp.cumsum(needed) - needed
+        slots = jnp.arange(len(needed), dtype=jnp.int32)[:, None]
         new_rows, sources, targets = [], [], []
         for rows, (begin, end), shared_page in zip(self._rows, spans, shared_pages, strict=True):
-            column = _columns(rows)
-            fill = fits[:, None] & (column >= begin[:, None]) & (column < end[:, None])
-            new_rows.append(jnp.where(fill, free_pages.at[(next_free - begin)[:, None] + column].get(), rows))
+            # A row gains few pages at a time, so the rest of a wide table is not touched.
+            nth = _columns(rows[:, : -(-self.max_uncommitted // self.page_size) + 1])
+            column = jnp.where(fits[:, None] & (nth < (end - begin)[:, None]), begin[:, None] + nth, rows.shape[1])
+            new_rows.append(rows.at[slots, column].set(free_pages[next_free[:, None] + nth], mode="drop"))
             copied = fits & (shared_page != _NO_PAGE)
             sources.append(jnp.where(copied, shared_page, _NO_PAGE))
             targets.append(jnp.where(copied, free_pages[next_free], _NO_PAGE))

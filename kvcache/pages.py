@@ -3,6 +3,7 @@
 An array may exceed 2**31 elements, so nothing here computes a flat index.
 """
 
+import contextlib
 from typing import Any
 
 import jax
@@ -23,7 +24,9 @@ def allocate_pages(
     shape = (num_pages, kv_heads, page_size, head_dim)
     if min(shape) < 1:
         raise ValueError(f"num_pages, kv_heads, page_size and head_dim must be at least 1, got {shape}")
-    return jnp.zeros(shape, dtype, device=device), jnp.zeros(shape, dtype, device=device)
+    # Given a bare device, JAX would build the arrays on the default one and then copy them over.
+    with jax.default_device(device) if isinstance(device, jax.Device) else contextlib.nullcontext():
+        return jnp.zeros(shape, dtype, device=device), jnp.zeros(shape, dtype, device=device)
 
 
 def write_pages(
