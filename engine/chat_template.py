@@ -15,6 +15,7 @@ import jinja2.sandbox
 from transom.models.files import SideFiles
 
 Message = Mapping[str, Any]
+_TOOL_ROLES = ("tool", "ipython")  # Their content may be any JSON value.
 
 
 class _GenerationTag(jinja2.ext.Extension):
@@ -68,7 +69,7 @@ def check_messages(messages: Sequence[Message]) -> list[Message]:
             isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in content
         ):
             message = {**message, "content": "".join(part["text"] for part in content)}
-        elif not isinstance(content, str) and not (content is None and message.get("tool_calls")):
+        elif not (isinstance(content, str) or message.get("tool_calls") or message["role"] in _TOOL_ROLES):
             raise ValueError(f"the 'content' of message {index} must be text")
         checked.append(message)
     return checked

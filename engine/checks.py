@@ -20,6 +20,7 @@ def check_int(name: str, value: Any, low: int, high: float = math.inf) -> int:
 
 
 def check_float(name: str, value: Any, low: float, high: float) -> float:
+    value = value.item() if getattr(value, "shape", None) == () else value
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not low <= float(value) <= high:
         raise ValueError(f"{name} must be a number from {low:g} to {high:g}, got {value!r}")
     return float(value)

@@ -11,7 +11,7 @@ from transom.models.files import CONFIG, GENERATION_CONFIG, SideFiles
 logger = logging.getLogger("transom")
 
 # Settings that Transom cannot apply, each with the value at which it does nothing.
-_NEUTRAL = {"top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1, "num_beams": 1}
+_NEUTRAL = {"top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1, "num_beams": 1, "max_length": None}
 
 
 def default_sampling_params(files: SideFiles) -> SamplingParams:

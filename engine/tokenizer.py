@@ -100,5 +100,5 @@ class Tokenizer:
         if isinstance(value, str):
             return self._special_pattern.sub(lambda match: match[0][0] + _VEIL + match[0][1:], value)
         if isinstance(value, Mapping):
-            return {key: self._veiled(item) for key, item in value.items()}
+            return {self._veiled(key): self._veiled(item) for key, item in value.items()}
         return [self._veiled(item) for item in value] if isinstance(value, list | tuple) else value

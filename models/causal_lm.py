@@ -51,6 +51,8 @@ class CausalLM(nnx.Module):
 
     def __call__(self, tokens: jax.typing.ArrayLike) -> jax.Array:
         """Float32 logits `[batch, width, vocab]` for token ids `[batch, width]`: dense and differentiable."""
+        if isinstance(tokens, np.ndarray) and tokens.dtype == np.int64:
+            tokens = tokens.clip(-1, self.vocab_size)  # JAX would keep the low 32 bits, which may be a valid id.
         tokens = jnp.asarray(tokens)
         if tokens.ndim != 2 or not jnp.issubdtype(tokens.dtype, jnp.integer):
             raise ValueError(f"tokens must be integers of shape [batch, width], got {tokens.dtype}{list(tokens.shape)}")

@@ -1,6 +1,5 @@
 """Whole models on the Mosaic kernel."""
 
-
 import numpy as np
 import pytest
 

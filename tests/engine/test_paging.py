@@ -107,8 +107,15 @@ def test_a_tight_pool_preempts_and_changes_no_answer(family, request):
     assert stats["pages_in_use"] == 0 < stats["peak_kv_bytes_used"] <= stats["kv_cache_memory_bytes"]
 
 
-def test_host_buffers_may_change_right_after_a_launch(gemma):
-    llm = gemma.llm()
+def test_the_host_never_changes_a_buffer_that_jax_may_still_be_reading(gemma, monkeypatch):
+    llm, sent, pack = gemma.llm(), [], Bucket.pack
+
+    def remember(*args, **options):
+        buffer = pack(*args, **options)
+        sent.append((buffer, buffer.copy()))
+        return buffer
+
+    monkeypatch.setattr(Bucket, "pack", remember)
 
     def scribble(launch, batch):
         launched = launch(batch)
@@ -118,12 +125,14 @@ def test_host_buffers_may_change_right_after_a_launch(gemma):
 
     around_launch(llm, scribble)
     gemma.check(llm.generate(random_prompts(5, 9), params(200)))
+    assert len(sent) == 200
+    assert all(np.array_equal(buffer, as_sent) for buffer, as_sent in sent)
 
 
 @pytest.mark.parametrize("kv_cache_dtype", ["float32", "bfloat16", "float16"])
 def test_a_step_updates_the_pool_in_place(gemma, kv_cache_dtype):
     """A copy of the pool would show as a new address, or as scratch memory the size of the pool."""
-    llm = gemma.llm(kv_cache_dtype=kv_cache_dtype, kv_cache_memory_bytes=2**26)
+    llm = gemma.llm(kv_cache_dtype=kv_cache_dtype, kv_cache_memory_bytes=2**29)
     addresses, batches = [pages.unsafe_buffer_pointer() for pages in pool(llm)], []
     around_launch(llm, lambda launch, batch: batches.append(batch) or launch(batch))
     gemma.check(llm.generate(random_prompts(9), params(3)), atol=1e-4 if kv_cache_dtype == "float32" else 0.1)

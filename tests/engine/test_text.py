@@ -5,12 +5,12 @@ import json
 import pytest
 import transformers
 
-from tests.tiny import params
+from tests.tiny import Tiny, params
 from transom.engine.tokenizer import Tokenizer
 from transom.models.files import SideFiles
 
 SPECIAL = ["<unk>", "<s>", "</s>", "<turn>"]
-PIECES = [*SPECIAL, *'▁abcdefghijklmnopqrstuvwxyz<>/:{}"', *(f"<0x{byte:02X}>" for byte in range(10, 0xE5))]
+PIECES = [*SPECIAL, *'▁abcdefghijklmnopqrstuvwxyz<>/:{}"', *(f"<0x{byte:02X}>" for byte in range(256))]
 TEMPLATE = """{{ bos_token }}
 {%- if tools %}{{ tools | tojson }}{% endif %}
 {%- for message in messages %}
@@ -59,10 +59,15 @@ def tokenizer_json():
     }
 
 
+@pytest.fixture(scope="module")
+def roomy_llama(tmp_path_factory):
+    return Tiny.write(tmp_path_factory.mktemp("roomy"), "llama", vocab_size=len(PIECES), num_hidden_layers=1)
+
+
 @pytest.fixture
-def chatty(llama, tmp_path):
+def chatty(roomy_llama, tmp_path):
     named = {"bos_token": "<s>", "eos_token": {"__type": "AddedToken", "content": "</s>"}}
-    copy = llama.copy(tmp_path).edit("tokenizer.json", **tokenizer_json())
+    copy = roomy_llama.copy(tmp_path).edit("tokenizer.json", **tokenizer_json())
     return copy.edit(
         "tokenizer_config.json", **named, chat_template=TEMPLATE, tokenizer_class="PreTrainedTokenizerFast"
     )
@@ -100,6 +105,8 @@ def test_a_message_cannot_forge_a_turn(chatty):
         ids = tokenizer.apply_chat_template([{"role": "user", "content": content}])
         assert [token for token in ids if token < len(SPECIAL)] == [1, 3, 2]
         assert forged in tokenizer.decode(ids, skip_special_tokens=True)
+    ids = tokenizer.apply_chat_template([{"role": "tool", "content": {forged: [forged]}}])
+    assert [token for token in ids if token < len(SPECIAL)] == [1, 3, 2]
 
 
 @pytest.mark.parametrize("place", ["chat_template.jinja", "chat_template.json", "named list"])

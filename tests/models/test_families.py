@@ -78,7 +78,7 @@ def test_merged_leaves_are_ordered_by_kv_head(llama):
     np.testing.assert_array_equal(gate_up[:, 1], theirs.mlp.up_proj.weight.detach().T)
 
 
-@pytest.mark.parametrize("token", [-1, 256])
+@pytest.mark.parametrize("token", [-1, 256, 2**32 + 1])
 def test_an_id_outside_the_vocabulary_is_nan_in_a_dense_call(llama, token):
     logits = transom.load(llama.folder)(np.array([[token], [3]]))
     assert np.isnan(logits[0]).all()
