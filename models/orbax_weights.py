@@ -78,7 +78,7 @@ class OrbaxWeights:
     def read(self, wanted: Shapes) -> dict[str, jax.Array]:
         check_shapes(self._path, {name: leaf.shape for name, leaf in wanted.items()}, self._shapes)
         # Without a sharding, orbax would look for the devices that saved the tree.
-        sharding = jax.sharding.SingleDeviceSharding(default_device())
+        sharding = jax.sharding.make_single_device_sharding(default_device())
         target = jax.tree.map_with_path(lambda key, _: wanted[_leaf_name(key)].update(sharding=sharding), self._tree)
         try:
             restored = self._checkpointer.restore(self._path, target)
