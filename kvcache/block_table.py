@@ -18,7 +18,7 @@ class Reservation(NamedTuple):
     """The outcome of `BlockTable.reserve`.
 
     Pass the copies to `copy_pages`, for every pair of page arrays, before writing the new tokens.
-    Only a table that has used `fork` or `retain` ever asks for one.
+    Only a table that has used `fork`, `attach` or `retain` ever asks for one.
     """
 
     fits: jax.Array  # [slots] bool. A row that did not fit is unchanged.
@@ -103,6 +103,11 @@ class BlockTable:
     @property
     def num_free_pages(self) -> jax.Array:
         return jnp.sum(self._owners == 0, dtype=jnp.int32)
+
+    @property
+    def owners(self) -> jax.Array:
+        """`[pages]`: how many rows and retains hold each page."""
+        return self._owners
 
     def page_table(self, group: int = 0) -> jax.Array:
         """`[slots, width]`: the pages of each row in order, then -1."""
@@ -203,9 +208,26 @@ class BlockTable:
             committed=self.committed[parents],
             _rows=tuple(rows[parents] for rows in self._rows),
         )
-        for old_rows, new_rows in zip(self._rows, table._rows, strict=True):
-            table = table.retain(new_rows).drop(old_rows)
-        return table._trim()
+        return table._take_over_from(self)
+
+    def attach(self, lengths: ArrayLike, rows: Sequence[ArrayLike]) -> "BlockTable":
+        """Starts each slot whose length is positive with that many committed tokens, in pages that exist.
+
+        `rows` has an array like `page_table(group)` for each group: the pages that a slot of that
+        length would hold there. A slot gives up what it held.
+        """
+        lengths = self._per_slot(lengths)
+        given = [jnp.asarray(each, jnp.int32) for each in rows]
+        if [each.shape for each in given] != [each.shape for each in self._rows]:
+            raise ValueError(f"rows must have the shapes {[each.shape for each in self._rows]}, one for each group")
+        chosen = (lengths > 0) & (lengths <= self.max_len)
+        table = dataclasses.replace(
+            self,
+            lengths=jnp.where(chosen, lengths, self.lengths),
+            committed=jnp.where(chosen, lengths, self.committed),
+            _rows=tuple(jnp.where(chosen[:, None], new, old) for new, old in zip(given, self._rows, strict=True)),
+        )
+        return table._take_over_from(self)
 
     def retain(self, pages: ArrayLike) -> "BlockTable":
         """Adds an owner to each listed page, so that it outlives its rows. Negative ids are skipped."""
@@ -219,6 +241,13 @@ class BlockTable:
         pages = jnp.asarray(pages, jnp.int32)
         owners = self._owners.at[jnp.where(pages < 0, self.num_pages, pages)].add(change, mode="drop")
         return dataclasses.replace(self, _owners=owners)
+
+    def _take_over_from(self, old: "BlockTable") -> "BlockTable":
+        """Moves the counts of owners from the rows of `old` to these."""
+        table = self
+        for old_rows, new_rows in zip(old._rows, self._rows, strict=True):
+            table = table.retain(new_rows).drop(old_rows)
+        return table._trim()
 
     def _trim(self) -> "BlockTable":
         """Lets go of the pages past each row's length."""

@@ -7,6 +7,11 @@ from collections.abc import Sequence
 import numpy as np
 
 
+def first_live_page(window: int | None, page_size: int, committed: int) -> int:
+    """The first page that the query after `committed` tokens sees."""
+    return 0 if window is None else max(committed - (window - 1), 0) // page_size
+
+
 def row_pages(window: int | None, page_size: int, length: int, uncommitted: int) -> int:
     """The most pages that a group holds for a sequence of up to `length` tokens."""
     pages = -(-length // page_size)

@@ -188,6 +188,21 @@ def test_jitted_on_the_best_device_equals_eager_on_the_cpu(sizes):
             table = eager[0] if name == "reserve" else eager
 
 
+@pytest.mark.parametrize("sizes", TABLES)
+def test_attaching_another_slots_pages_equals_forking_it(sizes):
+    table, attach = BlockTable.create(num_slots=SLOTS, **sizes), jax.jit(BlockTable.attach)
+    for name, argument in random_operations(1, 200):
+        if name == "fork":
+            parents = np.where(np.asarray(table.committed)[argument] > 0, argument, -1)
+            rows = [np.asarray(table.page_table(group))[parents] for group in range(len(table.windows))]
+            attached = attach(table, np.where(parents < 0, 0, np.asarray(table.committed)[parents]), rows)
+            table = JITTED[name](table, parents)
+            assert jax.tree.all(jax.tree.map(np.array_equal, attached, table))
+        elif name in JITTED:
+            table = JITTED[name](table, argument)
+            table = table[0] if name == "reserve" else table
+
+
 def test_a_stream_far_longer_than_the_table_runs_in_a_while_loop():
     table = BlockTable.create(num_pages=4, page_size=4, num_slots=1, max_len=5000, windows=[8], max_uncommitted=3)
 

@@ -1,0 +1,72 @@
+"""Which pages hold the keys and values of which prefixes, and which of them to give up first."""
+
+import array
+import hashlib
+from collections.abc import Sequence
+
+import numpy as np
+
+from transom.kvcache.layout import first_live_page
+
+
+def page_key(previous: bytes, tokens: Sequence[int]) -> bytes:
+    """Names a page by its tokens and, through the key of the page before it, by all earlier ones."""
+    return hashlib.blake2b(previous + array.array("i", tokens).tobytes(), digest_size=16).digest()
+
+
+class PrefixIndex:
+    """A map from keys to pages for each group. Whoever owns the block table retains the pages in `cached`."""
+
+    def __init__(self, num_pages: int, page_size: int, windows: Sequence[int | None]) -> None:
+        self._page_size = page_size
+        self._windows = windows
+        self._pages: list[dict[bytes, int]] = [{} for _ in windows]
+        self._entries: dict[int, list[tuple[int, bytes]]] = {}  # A page has a second key if it was shared part-filled.
+        self.cached = np.zeros(num_pages, bool)
+        self._depth = np.zeros(num_pages, np.int64)
+        self._last_used = np.zeros(num_pages, np.int64)
+        self._clock = 0
+
+    def publish(self, group: int, key: bytes, page: int, depth: int) -> None:
+        """`depth` is the page's number within its sequence. A key that is known keeps its first page."""
+        if key not in self._pages[group]:
+            self._pages[group][key] = page
+            self._entries.setdefault(page, []).append((group, key))
+            self.cached[page], self._depth[page] = True, depth
+
+    def match(self, keys: Sequence[bytes], length: int) -> tuple[int, list[list[int]]]:
+        """The longest prefix for which every group has all that the next query sees, and each group's pages.
+
+        `keys` name the pages of `length` tokens, so the last may be of a part-filled page.
+        """
+        count = len(keys)
+        while True:
+            length = min(length, count * self._page_size)
+            rows = [
+                [pages.get(key, -1) for key in keys[first_live_page(window, self._page_size, length) : count]]
+                for pages, window in zip(self._pages, self._windows, strict=True)
+            ]
+            gaps = [count - len(row) + row.index(-1) for row in rows if -1 in row]
+            if not gaps:
+                return length, rows
+            count = min(gaps)  # Any prefix that ends between there and here needs the missing page too.
+
+    def touch(self, in_use: np.ndarray) -> None:
+        self._clock += 1
+        self._last_used[in_use] = self._clock
+
+    def evict(self, count: int, among: np.ndarray) -> int:
+        """Forgets up to `count` of the cached pages in the mask `among`, and says how many.
+
+        The least recently used go first, and of those the deepest, which are no use without the rest.
+        """
+        if count <= 0:
+            return 0
+        pages = np.flatnonzero(self.cached & among)
+        if count < len(pages):
+            pages = pages[np.argpartition((self._last_used[pages] << 24) - self._depth[pages], count)[:count]]
+        for page in pages.tolist():
+            for group, key in self._entries.pop(page):
+                del self._pages[group][key]
+        self.cached[pages] = False
+        return len(pages)
