@@ -34,3 +34,9 @@ def check_token_ids(ids: Iterable[Any], vocab_size: int) -> list[int]:
         if not 0 <= token < vocab_size:
             raise ValueError(f"token id {token} is outside the vocabulary (0 to {vocab_size - 1})")
     return checked
+
+
+def check_flag(name: str, value: Any) -> bool:
+    if value not in (True, False):
+        raise ValueError(f"{name} must be True or False, got {value!r}")
+    return bool(value)

@@ -1,6 +1,7 @@
 """The `transom` command. Text goes to standard output, and everything else to standard error."""
 
 import argparse
+import contextlib
 import dataclasses
 import importlib.metadata
 import logging
@@ -9,69 +10,66 @@ import platform
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from pathlib import Path
+from typing import Any
 
 import jax
 
 import transom
+from transom.engine.batch_input import InputFile
+from transom.engine.batch_job import run_batch
+from transom.engine.batch_output import OutputFile
+from transom.engine.cli_flags import (
+    DEFAULT_MAX_TOKENS,
+    ENGINE_FLAGS,
+    LOAD_FLAGS,
+    RESULT_FLAGS,
+    SAMPLING_FLAGS,
+    Parser,
+    given,
+)
 from transom.engine.compile_cache import compile_cache_folder
-from transom.models.loading import LOAD_FORMATS, Checkpoint
+from transom.engine.outputs import NOT_FINITE
+from transom.models.loading import Checkpoint
 from transom.models.registry import FAMILIES
 from transom.models.saving import check_destination
 from transom.models.weights import DTYPES
 from transom.pallas_kernels import dispatch
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-DEFAULT_MAX_TOKENS = 256
-
-# Keyword name -> arguments of its flag. A flag that is not given leaves the keyword at its default.
-Flags = dict[str, dict[str, Any]]
-_LOAD_FLAGS: Flags = {
-    "config": {"help": "hub id or folder whose config.json replaces the checkpoint's"},
-    "revision": {"help": "branch, tag or commit of a hub id"},
-    "load_format": {"choices": LOAD_FORMATS, "help": "dummy draws random weights"},
-}
-_ENGINE_FLAGS: Flags = _LOAD_FLAGS | {
-    "tokenizer": {"help": "hub id or folder whose tokenizer replaces the model's"},
-    "dtype": {"choices": DTYPES, "help": "default: float32 on a CPU, 16 bits on a GPU"},
-    "kv_cache_dtype": {"choices": DTYPES, "help": "default: the model's dtype"},
-    "page_size": {"type": int, "help": "tokens per page"},
-    "max_model_len": {"type": int, "help": "most tokens in a prompt and its answer together"},
-    "max_num_seqs": {"type": int, "help": "most sequences that run at once"},
-    "max_num_batched_tokens": {"type": int, "help": "most tokens in a step"},
-    "kv_cache_memory_bytes": {"type": int, "help": "size of the KV cache"},
-    "gpu_memory_utilization": {"type": float, "help": "share of JAX's GPU memory to fill"},
-    "attention_backend": {"choices": dispatch.BACKENDS, "help": "what serves decode steps"},
-}
-_SAMPLING_FLAGS: Flags = {
-    "temperature": {"type": float, "help": "0 is greedy; default: from generation_config.json"},
-    "max_tokens": {"type": int, "help": f"default: from generation_config.json, or else {DEFAULT_MAX_TOKENS}"},
-    "seed": {"type": int, "help": "makes sampling repeatable"},
-    "stop_token_ids": {"type": int, "nargs": "+", "metavar": "ID", "help": "further tokens that end generation"},
-    "ignore_eos": {"action": "store_true", "help": "carry on past the end-of-sequence token"},
-    "skip_special_tokens": {"action": argparse.BooleanOptionalAction, "help": "leave special tokens out of the text"},
-}
+# They change how fast answers come and not what they are, so a job may be resumed with other values.
+_TUNING = {"page_size", "max_num_seqs", "max_num_batched_tokens", "kv_cache_memory_bytes", "gpu_memory_utilization"}
+_TUNING |= {"enable_prefix_caching", "attention_backend"}
 
 
-class _Parser(argparse.ArgumentParser):
-    def __init__(self, **options: Any) -> None:
-        # An abbreviation that works today would break when a flag is added.
-        super().__init__(allow_abbrev=False, **options)
-
-    def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: error: {message}\n")
-
-    def add_flags(self, title: str, flags: Flags) -> None:
-        group = self.add_argument_group(title)
-        for name, options in flags.items():
-            group.add_argument(f"--{name.replace('_', '-')}", default=argparse.SUPPRESS, **options)
+def _open_llm(args: argparse.Namespace) -> tuple[transom.LLM, transom.SamplingParams]:
+    overrides = given(args, SAMPLING_FLAGS | RESULT_FLAGS)
+    transom.SamplingParams(**overrides)  # Refuses a bad value before the model loads.
+    llm = transom.LLM(args.model, **given(args, ENGINE_FLAGS))
+    defaults = llm.get_default_sampling_params()
+    overrides.setdefault("max_tokens", max(defaults.max_tokens or DEFAULT_MAX_TOKENS, overrides.get("min_tokens", 0)))
+    return llm, dataclasses.replace(defaults, **overrides)
 
 
-def _given(args: argparse.Namespace, flags: Flags) -> dict[str, Any]:
-    return {name: getattr(args, name) for name in flags if name in args}
+def _print_answers(llm: transom.LLM, prompt: Any, params: transom.SamplingParams) -> str:
+    """Prints the first answer as it grows, and any others after it. Returns the first."""
+    texts: list[list[str]] = [[] for _ in range(params.n)]
+    with contextlib.closing(llm.stream(prompt, params)) as deltas:
+        for delta in deltas:
+            if delta.finish_reason == "error":
+                raise ValueError(NOT_FINITE)
+            texts[delta.index].append(delta.text)
+            if delta.index == 0:
+                print(delta.text, end="", flush=True)
+    print("", *("".join(parts) for parts in texts[1:]), sep="\n\n", flush=True)
+    return "".join(texts[0])
 
 
 def _generate(args: argparse.Namespace) -> None:
+    if args.input or args.output or args.resume:
+        return _generate_file(args)
+    if "logprobs" in args:
+        raise ValueError("--logprobs needs --input and --output")
     prompt = args.prompt
     if prompt is None and not sys.stdin.isatty():
         try:
@@ -80,24 +78,58 @@ def _generate(args: argparse.Namespace) -> None:
             raise ValueError(f"standard input is not UTF-8 (at byte {error.start})") from None
     if not prompt:
         raise ValueError("the prompt is empty: give it as an argument or on standard input")
-    overrides = _given(args, _SAMPLING_FLAGS)
-    transom.SamplingParams(**overrides)  # Refuses a bad value before the model loads.
-    llm = transom.LLM(args.model, **_given(args, _ENGINE_FLAGS))
-    defaults = llm.get_default_sampling_params()
-    overrides.setdefault("max_tokens", defaults.max_tokens or DEFAULT_MAX_TOKENS)
-    params = dataclasses.replace(defaults, **overrides)
-    if args.chat:
-        [result] = llm.chat([{"role": "user", "content": prompt}], params, use_tqdm=sys.stderr.isatty())
-    else:
-        [result] = llm.generate(prompt, params, use_tqdm=sys.stderr.isatty())
-    if result.outputs[0].finish_reason == "error":
-        raise ValueError("the model's logits were not finite: its weights hold NaN, or overflow in this dtype")
-    print(result.outputs[0].text, flush=True)
+    llm, params = _open_llm(args)
+    with llm:
+        _print_answers(llm, [{"role": "user", "content": prompt}] if args.chat else prompt, params)
+
+
+def _generate_file(args: argparse.Namespace) -> None:
+    if not (args.input and args.output) or args.prompt is not None:
+        raise ValueError("a batch job takes both --input and --output, and no prompt")
+    source = InputFile.read(args.input)
+    flags = given(args, SAMPLING_FLAGS | RESULT_FLAGS | ENGINE_FLAGS) | {"model": args.model, "chat": args.chat}
+    settings = {name: value for name, value in flags.items() if name not in _TUNING}
+    for name in {"model", "config", "tokenizer"} & settings.keys():
+        settings[name] = os.path.normpath(settings[name])
+    with OutputFile.open(args.output, source, settings, resume=args.resume) as output:
+        if source.lines.keys() - output.failed.keys():
+            llm, params = _open_llm(args)
+            with llm:  # Enough lines are under way to refill every slot, and few enough for any file.
+                run_batch(llm, source, output, params, chat=args.chat, in_flight=4 * flags.get("max_num_seqs", 256))
+    if failed := sum(output.failed.values()):
+        raise ValueError(f'{failed} of {len(source.lines)} lines failed: see "error" in {args.output}')
+
+
+def _chat(args: argparse.Namespace) -> None:
+    llm, params = _open_llm(args)
+    start = [{"role": "system", "content": args.system}] if args.system else []
+    messages, interactive = start, sys.stdin.isatty()
+    with llm:
+        llm.get_tokenizer().apply_chat_template(
+            [*start, {"role": "user", "content": "?"}]
+        )  # Fails before anyone types.
+        if interactive:
+            print("Ctrl-C stops an answer, /clear starts again, and Ctrl-D leaves.", file=sys.stderr)
+        while True:
+            print("> " * interactive, end="", file=sys.stderr, flush=True)
+            if not (line := sys.stdin.readline()):
+                return
+            text = line.removeprefix("\ufeff").rstrip("\r\n")
+            if text == "/clear":
+                messages = start
+            elif text.strip():
+                asked = [*messages, {"role": "user", "content": text}]
+                try:
+                    messages = [*asked, {"role": "assistant", "content": _print_answers(llm, asked, params)}]
+                except (KeyboardInterrupt, ValueError) as error:
+                    if not interactive:
+                        raise
+                    print(f"\n{str(error) or 'Stopped'}. That turn is forgotten.", file=sys.stderr)
 
 
 def _convert(args: argparse.Namespace) -> None:
     check_destination(args.dest, overwrite=args.overwrite)
-    checkpoint = Checkpoint.open(args.source, **_given(args, _LOAD_FLAGS))
+    checkpoint = Checkpoint.open(args.source, **given(args, LOAD_FLAGS))
     with jax.default_device(dispatch.host_device()):  # The model need not fit the GPU.
         model = checkpoint.fill(checkpoint.build(args.dtype or checkpoint.weights.dtype))
     transom.save(model, args.dest, overwrite=args.overwrite)
@@ -120,18 +152,28 @@ def _info(args: argparse.Namespace) -> None:
         print(f"{name + ':':18}{value}")
 
 
-def _parser() -> _Parser:
-    parser = _Parser(prog="transom", description=transom.__doc__)
+def _parser() -> Parser:
+    parser = Parser(prog="transom", description=transom.__doc__)
     parser.add_argument("--version", action="version", version=transom.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    generate = commands.add_parser("generate", help="continue a prompt")
+    generate = commands.add_parser("generate", help="continue a prompt, or a file of them")
     generate.set_defaults(run=_generate)
     generate.add_argument("prompt", nargs="?", help="default: standard input")
-    generate.add_argument("--model", default=DEFAULT_MODEL, help="hub id or folder; default: %(default)s")
     generate.add_argument("--chat", action="store_true", help="send the prompt as a user's message")
-    generate.add_flags("sampling", _SAMPLING_FLAGS)
-    generate.add_flags("engine", _ENGINE_FLAGS)
+    generate.add_argument("--input", type=Path, help="JSON Lines, or text with one prompt a line")
+    generate.add_argument("--output", type=Path, help="JSON Lines file to create")
+    generate.add_argument("--resume", action="store_true", help="continue an output that exists")
+    generate.add_flags("results", RESULT_FLAGS)
+
+    chat = commands.add_parser("chat", help="talk to a model, one message a line")
+    chat.set_defaults(run=_chat)
+    chat.add_argument("--system", help="the system message")
+
+    for command in (generate, chat):
+        command.add_argument("--model", default=DEFAULT_MODEL, help="hub id or folder; default: %(default)s")
+        command.add_flags("sampling", SAMPLING_FLAGS)
+        command.add_flags("engine", ENGINE_FLAGS)
 
     convert = commands.add_parser("convert", help="save a checkpoint in Transom's orbax format")
     convert.set_defaults(run=_convert)
@@ -139,7 +181,7 @@ def _parser() -> _Parser:
     convert.add_argument("dest", help="folder to create")
     convert.add_argument("--dtype", choices=DTYPES, help="default: as the source stores it")
     convert.add_argument("--overwrite", action="store_true", help="replace an earlier Transom checkpoint")
-    convert.add_flags("loading", _LOAD_FLAGS)
+    convert.add_flags("loading", LOAD_FLAGS)
 
     commands.add_parser("info", help="show versions, devices and the attention backend").set_defaults(run=_info)
     return parser

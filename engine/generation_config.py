@@ -11,7 +11,10 @@ from transom.models.files import CONFIG, GENERATION_CONFIG, SideFiles
 logger = logging.getLogger("transom")
 
 # Settings that Transom cannot apply, each with the value at which it does nothing.
-_NEUTRAL = {"top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1, "num_beams": 1, "max_length": None}
+_NEUTRAL = {"num_beams": 1, "max_length": None, "typical_p": 1, "no_repeat_ngram_size": 0}
+# Its names for the fields of SamplingParams.
+_ALWAYS = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens", "repetition_penalty": "repetition_penalty"}
+_WHEN_SAMPLING = {name: name for name in ("temperature", "top_k", "top_p", "min_p")}
 
 
 def default_sampling_params(files: SideFiles) -> SamplingParams:
@@ -22,10 +25,16 @@ def default_sampling_params(files: SideFiles) -> SamplingParams:
     if unapplied := [key for key, neutral in _NEUTRAL.items() if config.get(key, neutral) != neutral]:
         logger.warning("%s sets %s, which Transom does not apply", GENERATION_CONFIG, ", ".join(unapplied))
     try:
-        temperature = config.get("temperature", 1.0) if config.flag("do_sample") else 0.0
-        return SamplingParams(temperature=temperature, max_tokens=config.get("max_new_tokens"))
+        samples = config.flag("do_sample")
+        names = _ALWAYS | _WHEN_SAMPLING if samples else _ALWAYS
+        given = {ours: config.get(theirs) for theirs, ours in names.items() if config.get(theirs) is not None}
+        return SamplingParams(**given if samples else given | {"temperature": 0.0})
     except ValueError as error:
         raise ValueError(f"{GENERATION_CONFIG} cannot be applied: {error}") from None
+
+
+def open_tokenizer(files: SideFiles) -> Tokenizer | None:
+    return None if files.get("tokenizer.json") is None else Tokenizer(files)
 
 
 def eos_token_ids(files: SideFiles, tokenizer: Tokenizer | None) -> frozenset[int]:

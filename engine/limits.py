@@ -3,6 +3,7 @@
 import bisect
 import dataclasses
 import logging
+from collections.abc import Callable
 from typing import Any
 
 from transom.engine.checks import check_float, check_int
@@ -11,6 +12,9 @@ from transom.kvcache.layout import KVLayout
 logger = logging.getLogger("transom")
 
 _CPU_POOL_BYTES = 2**30
+# A call costs the host about a millisecond, which matters beside a GPU's step and not beside a CPU's.
+_DECODE_STEPS = {"cpu": 1, "gpu": 8}
+_WORKSPACE_MARGIN = 1.25  # For the allocator's fragments, and for smaller steps that XLA plans differently.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -19,6 +23,7 @@ class Limits:
     max_num_seqs: int
     max_num_batched_tokens: int
     num_pages: int
+    decode_steps: int  # In one call, when nothing waits.
 
     @property
     def max_uncommitted(self) -> int:
@@ -32,6 +37,7 @@ def plan_limits(
     *,
     model_len: int,
     pending_weight_bytes: int,
+    working_bytes: Callable[[Limits], tuple[int, int]],
     max_model_len: int | None,
     max_num_seqs: int | None,
     max_num_batched_tokens: int | None,
@@ -41,6 +47,7 @@ def plan_limits(
     """Fills in the options that are None. Any sequence within the resulting limits fits in the pool alone.
 
     `model_len` is the model's own limit, and `pending_weight_bytes` what is still to be loaded onto `device`.
+    `working_bytes` gives what the engine keeps besides weights and pages, and what a step needs while it runs.
     """
 
     def option(name: str, value: int | None, default: int, low: int = 1, high: int = 2**20) -> int:
@@ -48,11 +55,13 @@ def plan_limits(
 
     on_cpu = device.platform == "cpu"
     utilization = check_float("gpu_memory_utilization", gpu_memory_utilization, 0, 1)
+    step_tokens = option("max_num_batched_tokens", max_num_batched_tokens, 512 if on_cpu else 2048)
     limits = Limits(
         max_model_len=option("max_model_len", max_model_len, model_len, 2, model_len),
         max_num_seqs=option("max_num_seqs", max_num_seqs, 32 if on_cpu else 256, high=2**14),
-        max_num_batched_tokens=option("max_num_batched_tokens", max_num_batched_tokens, 512 if on_cpu else 2048),
+        max_num_batched_tokens=step_tokens,
         num_pages=0,
+        decode_steps=min(_DECODE_STEPS.get(device.platform, 1), step_tokens),
     )
 
     def sequence_bytes(length: int) -> int:
@@ -64,9 +73,15 @@ def plan_limits(
         budget = check_int("kv_cache_memory_bytes", kv_cache_memory_bytes, 0)
         origin = f"kv_cache_memory_bytes={budget}"
     elif memory and memory.get("bytes_limit"):
-        spare = int(utilization * memory["bytes_limit"]) - memory["bytes_in_use"] - pending_weight_bytes
+        # The limit is what JAX may use, whether or not it has preallocated that. The user's arrays are in use.
+        kept, workspace = working_bytes(limits)
+        ceiling = min(utilization * memory["bytes_limit"], memory["bytes_limit"] - _WORKSPACE_MARGIN * workspace)
+        spare = int(ceiling) - memory["bytes_in_use"] - pending_weight_bytes - kept
         budget = min(max(spare, 0), limits.max_num_seqs * longest)
-        origin = f"the {budget:,} bytes that gpu_memory_utilization={utilization} leaves after the weights"
+        origin = (
+            f"the {budget:,} bytes that gpu_memory_utilization={utilization} leaves "
+            f"after the weights, other arrays and {workspace:,} bytes for the largest step"
+        )
     else:
         budget = min(max(_CPU_POOL_BYTES, longest if max_model_len else 0), limits.max_num_seqs * longest)
         origin = f"the default of {budget:,} bytes on a CPU"

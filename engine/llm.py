@@ -1,28 +1,31 @@
 """`LLM`: prompts in, results out."""
 
-import contextlib
+import concurrent.futures
+import functools
 import logging
 import os
-import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
+from concurrent.futures import Future
 from typing import Any, Self
 
 import jax
 import numpy as np
 from tqdm.auto import tqdm
 
-from transom.engine import generation_config
+from transom.engine import generation_config, model_source, programs
 from transom.engine.chat_template import Message
-from transom.engine.checks import check_int, check_token_ids
+from transom.engine.checks import check_flag, check_int
 from transom.engine.compile_cache import enable_compile_cache
+from transom.engine.intake import Intake, as_prompt_list
+from transom.engine.jobs import Job, Stream
 from transom.engine.limits import plan_limits
-from transom.engine.loop import run_to_completion
-from transom.engine.model_source import choose_decode_backend, open_model, plan_layout
-from transom.engine.outputs import CompletionOutput, RequestOutput
-from transom.engine.request import Request
+from transom.engine.loop import Loop
+from transom.engine.outputs import CompletionDelta, RequestOutput
 from transom.engine.runner import Runner
+from transom.engine.sampling import is_processed
 from transom.engine.sampling_params import SamplingParams
 from transom.engine.scheduler import Scheduler
+from transom.engine.step import StepConfig
 from transom.engine.tokenizer import Tokenizer
 from transom.models import CausalLM, save
 from transom.models.hub import Source
@@ -32,10 +35,11 @@ logger = logging.getLogger("transom")
 
 Prompt = str | Sequence[int] | np.ndarray | jax.Array
 Params = SamplingParams | Sequence[SamplingParams] | None
+_ABORT_WAIT_SECONDS = 2  # The engine may be compiling, and a caller who has left should not wait for that.
 
 
 class LLM:
-    """A model with a paged KV cache, ready to generate. Calls from several threads take turns.
+    """A model with a paged KV cache, ready to generate. Any thread may call it, and their calls share batches.
 
     Args:
         model: A Hugging Face hub id, a Hugging Face or orbax folder, or a model from `transom.load`.
@@ -52,7 +56,10 @@ class LLM:
         kv_cache_memory_bytes: Size of the KV cache.
         gpu_memory_utilization: Without `kv_cache_memory_bytes`, the share of JAX's GPU memory
             that is in use once the cache exists.
-        attention_backend: `"auto"`, `"mosaic"` or `"xla"`, for decode steps. Prompts use XLA.
+        enable_prefix_caching: Reuse the keys and values of earlier requests that began with the same tokens.
+        attention_backend: `"auto"`, `"mosaic"` or `"xla"`, for decoding. Prompts use XLA.
+        logprobs_mode: `"raw_logprobs"` reports the model's distribution, and `"processed_logprobs"` the
+            one that was sampled.
         seed: Makes the draws of requests that have no seed of their own repeatable.
         load_format: As for `transom.load`.
     """
@@ -72,43 +79,56 @@ class LLM:
         max_num_batched_tokens: int | None = None,
         kv_cache_memory_bytes: int | None = None,
         gpu_memory_utilization: float = 0.9,
+        enable_prefix_caching: bool = True,
         attention_backend: str = "auto",
+        logprobs_mode: str = "raw_logprobs",
         seed: int | None = None,
         load_format: str = "auto",
     ) -> None:
-        self._rng = _generator(None if seed is None else check_int("seed", seed, -(2**63), 2**63 - 1))
+        seed = None if seed is None else check_int("seed", seed, -(2**63), 2**63 - 1)
+        prefix_caching = check_flag("enable_prefix_caching", enable_prefix_caching)
+        processed = is_processed(logprobs_mode)
         enable_compile_cache()
         # Everything that can be refused is settled before the weights are read.
-        source = open_model(
+        source = model_source.open_model(
             model, tokenizer=tokenizer, config=config, revision=revision, dtype=dtype, load_format=load_format
         )
-        self._vocab_size, self._files = source.model.vocab_size, source.model.side_files
-        self._layout = plan_layout(source.model, page_size=page_size, kv_cache_dtype=kv_cache_dtype)
-        self._backend = choose_decode_backend(attention_backend, source, self._layout)
+        self._files, self._shapes = source.model.side_files, model_source.weight_shapes(source.model)
+        text_codec = generation_config.open_tokenizer(self._files)
+        eos_ids = generation_config.eos_token_ids(self._files, text_codec)
+        self._layout = model_source.plan_layout(source.model, page_size=page_size, kv_cache_dtype=kv_cache_dtype)
+        self._backend = model_source.choose_decode_backend(attention_backend, source.model, self._layout, source.device)
+        step_config = StepConfig(layout=self._layout, backend=self._backend.backend, processed=processed)
         self._limits = plan_limits(
             self._layout,
             source.device,
             model_len=source.model.max_len,
             pending_weight_bytes=source.pending_bytes,
+            working_bytes=functools.partial(programs.working_bytes, source.model, step_config, source.device),
             max_model_len=max_model_len,
             max_num_seqs=max_num_seqs,
             max_num_batched_tokens=max_num_batched_tokens,
             kv_cache_memory_bytes=kv_cache_memory_bytes,
             gpu_memory_utilization=gpu_memory_utilization,
         )
-        self._tokenizer = None if self._files.get("tokenizer.json") is None else Tokenizer(self._files)
-        self._eos_ids = generation_config.eos_token_ids(self._files, self._tokenizer)
-
-        self._lock = threading.Lock()
-        self._scheduler = Scheduler(self._layout, self._limits)
-        self._runner: Runner | None = Runner(
-            source.load(), self._layout, self._limits, source.device, self._backend.backend
+        self._intake = Intake(
+            text_codec,
+            vocab_size=source.model.vocab_size,
+            max_model_len=self._limits.max_model_len,
+            eos_ids=eos_ids,
+            seed=seed,
+            prefix_caching=prefix_caching,
         )
+        self._default_params: SamplingParams | None = None
+        self._scheduler = Scheduler(self._layout, self._limits)
+        self._runner = Runner(source.load(), step_config, self._limits, source.device)
+        self._loop = Loop(self._scheduler, self._runner)
         logger.info(
-            "%s on %s, %.2f GiB of KV cache, max_model_len %d, %s attention (%s)",
+            "%s on %s, %.2f GiB of KV cache in %d pages, max_model_len %d, %s attention (%s)",
             source.model.dtype,
             source.device.device_kind,
             self.stats()["kv_cache_memory_bytes"] / 2**30,
+            self._limits.num_pages,
             self._limits.max_model_len,
             self._backend.backend,
             self._backend.reason,
@@ -122,7 +142,7 @@ class LLM:
         A prompt is text or token ids. All are checked before any runs. `sampling_params` is one
         `SamplingParams`, one per prompt, or None for the checkpoint's `generation_config.json`.
         """
-        return self._complete(_as_prompt_list(prompts), self._read_prompt, "prompt", sampling_params, use_tqdm)
+        return self._complete(as_prompt_list(prompts), self._intake.read_prompt, "prompt", sampling_params, use_tqdm)
 
     def chat(
         self,
@@ -134,32 +154,91 @@ class LLM:
         use_tqdm: bool = True,
     ) -> list[RequestOutput]:
         """Like `generate`, for one conversation or a list of them, through the model's chat template."""
-        tokenizer = self.get_tokenizer()
-        options: dict[str, Any] = {"tools": tools, "add_generation_prompt": True, **(chat_template_kwargs or {})}
-
-        def read_conversation(conversation: Any) -> tuple[str, list[int]]:
-            text = tokenizer.apply_chat_template(conversation, tokenize=False, **options)
-            return text, tokenizer.apply_chat_template(conversation, **options)
-
+        read = functools.partial(self._intake.read_conversation, **{"tools": tools, **(chat_template_kwargs or {})})
         is_list = isinstance(messages, list | tuple) and all(isinstance(item, list | tuple) for item in messages)
-        return self._complete(
-            messages if is_list else [messages], read_conversation, "conversation", sampling_params, use_tqdm
+        return self._complete(messages if is_list else [messages], read, "conversation", sampling_params, use_tqdm)
+
+    def submit(
+        self, prompt: Prompt | Sequence[Message], sampling_params: SamplingParams | None = None
+    ) -> Future[RequestOutput]:
+        """Starts one prompt or conversation and returns at once. Cancelling the future aborts it."""
+        job = self._one_job(self._intake.completion, prompt, sampling_params)
+        self._loop.submit([job])
+        self._loop.abort_if_cancelled(job.future)
+        return job.future
+
+    def abort(self, future: Future[RequestOutput]) -> None:
+        """Ends a submitted request, whose result then holds its tokens so far. One that is done stays as it is."""
+        if not isinstance(future, Future):
+            raise ValueError(f"expected a future from submit, got {type(future).__name__}")
+        self._loop.abort(future)
+
+    def stream(
+        self, prompt_or_messages: Prompt | Sequence[Message], sampling_params: SamplingParams | None = None
+    ) -> Generator[CompletionDelta, None, None]:
+        """Yields the answer to one prompt or conversation as it grows. Closing or dropping the iterator aborts it."""
+        return self._deltas(self._one_job(self._intake.stream, prompt_or_messages, sampling_params))
+
+    def score(self, prompts: Prompt | Sequence[Prompt], *, use_tqdm: bool = True) -> list[list[float]]:
+        """For each prompt, the model's log-probability of every token after the first."""
+        intake = self._intake
+        jobs = _each(as_prompt_list(prompts), "prompt", lambda _, prompt: intake.scoring(intake.read_prompt(prompt)))
+        return self._run(jobs, "Scoring", "prompt", use_tqdm)
+
+    def beam_search(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        beam_width: int,
+        max_tokens: int,
+        *,
+        length_penalty: float = 1.0,
+        ignore_eos: bool = False,
+        use_tqdm: bool = True,
+    ) -> list[RequestOutput]:
+        """Each result has `beam_width` outputs, best first by log-probability over `length ** length_penalty`."""
+        intake, params = self._intake, SamplingParams(max_tokens=max_tokens, ignore_eos=ignore_eos)
+        settings = intake.check_beam_settings(beam_width, length_penalty)
+        jobs = _each(
+            as_prompt_list(prompts),
+            "prompt",
+            lambda _, prompt: intake.beam_search(intake.read_prompt(prompt), params, *settings),
         )
+        return self._run(jobs, "Searching", "prompt", use_tqdm)
+
+    def update_params(self, model_or_state: Any) -> None:
+        """Takes new weights from a model, its `nnx.state`, or nested dicts with the same paths.
+
+        It waits for earlier requests, casts to the engine's dtype on the device, and drops the cached
+        prefixes. Buffers of that dtype are shared and never donated. A refused update changes nothing.
+        """
+        leaves = model_source.read_weights(model_or_state, self._shapes)
+
+        def update() -> None:
+            self._scheduler.pool.forget_prefixes()
+            self._runner.set_weights(leaves)
+
+        self._loop.run_alone(update)
+
+    def sleep(self) -> None:
+        """Waits for earlier requests, and frees the KV cache until the next one."""
+        self._loop.run_alone(self._loop.drop_pool)
+
+    def warmup(self) -> None:
+        """Compiles every shape of step now, so that no request waits for that."""
+        self._loop.run_alone(self._loop.warm_up)
 
     def get_tokenizer(self) -> Tokenizer:
         """An object with `encode`, `decode` and `apply_chat_template`."""
-        if self._tokenizer is None:
-            raise ValueError("the checkpoint has no tokenizer.json: pass token ids, or name a tokenizer")
-        return self._tokenizer
+        return self._intake.tokenizer
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What the checkpoint's `generation_config.json` asks for."""
-        return generation_config.default_sampling_params(self._files)
+        self._default_params = self._default_params or generation_config.default_sampling_params(self._files)
+        return self._default_params
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """`transom.save` of the weights and the tokenizer in use."""
-        with self._open_runner() as runner:
-            save(runner.model, path, overwrite=overwrite)
+        save(self._loop.run_alone(lambda: self._runner.model), path, overwrite=overwrite)
 
     def stats(self) -> dict[str, Any]:
         """Settings as they were resolved, and counts since the start."""
@@ -170,18 +249,15 @@ class LLM:
             "kv_cache_memory_bytes": self._limits.num_pages * self._layout.page_bytes,
             "peak_kv_bytes_used": self._scheduler.peak_pages * self._layout.page_bytes,
             "num_pages": self._limits.num_pages,
-            "pages_in_use": self._scheduler.pages_in_use,
+            "pages_in_use": self._scheduler.pool.pages_in_use,
             "preemptions": self._scheduler.preemptions,
             "drafted_tokens": 0,
             "accepted_tokens": 0,
         }
 
     def close(self) -> None:
-        """Frees the KV cache and lets go of the weights."""
-        with self._lock:
-            if self._runner is not None:
-                self._runner.reset()
-            self._runner = None
+        """Aborts whatever is running, frees the KV cache and lets go of the weights."""
+        self._loop.close()
 
     def __enter__(self) -> Self:
         return self
@@ -189,101 +265,61 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    @contextlib.contextmanager
-    def _open_runner(self) -> Iterator[Runner]:
-        with self._lock:
-            if self._runner is None:
-                raise RuntimeError("this LLM is closed")
-            yield self._runner
-
-    def _read_prompt(self, prompt: Any) -> tuple[str | None, Any]:
-        if isinstance(prompt, str):
-            return prompt, self.get_tokenizer().encode(prompt) if prompt else []
-        if not _is_list(prompt):
-            raise ValueError(f"expected text or a list of token ids, got {type(prompt).__name__}")
-        return None, prompt
-
     def _complete(
-        self,
-        items: Sequence[Any],
-        read: Callable[[Any], tuple[str | None, Any]],
-        noun: str,
-        sampling_params: Params,
-        use_tqdm: bool,
+        self, items: Sequence[Any], read: Callable[[Any], Any], noun: str, sampling_params: Params, use_tqdm: bool
     ) -> list[RequestOutput]:
-        """`read` turns one of `items` into its text, if it has one, and its token ids."""
-        params = self.get_default_sampling_params() if sampling_params is None else sampling_params
-        params = params if isinstance(params, Sequence) else [params] * len(items)
+        given = self.get_default_sampling_params() if sampling_params is None else sampling_params
+        params = given if isinstance(given, Sequence) else [given] * len(items)
         if len(params) != len(items) or not all(isinstance(each, SamplingParams) for each in params):
             raise ValueError(f"sampling_params must be one SamplingParams, or one for each of {len(items)} {noun}s")
-        texts, requests = [], []
-        for index, (item, each) in enumerate(zip(items, params, strict=True)):
-            try:
-                text, ids = read(item)
-                requests.append(self._new_request(ids, each))
-            except ValueError as error:
-                raise ValueError(f"{noun} {index}: {error}") from None
-            texts.append(text)
+        jobs = _each(items, noun, lambda index, item: self._intake.completion(read(item), params[index]))
+        return self._run(jobs, "Generating", noun, use_tqdm)
 
-        with (
-            self._open_runner() as runner,
-            tqdm(total=len(requests), desc="Generating", unit=noun, miniters=0, disable=not use_tqdm) as bar,
-        ):
-            run_to_completion(self._scheduler, runner, requests, lambda finished: bar.update(len(finished)))
-        return [self._result(text, request) for text, request in zip(texts, requests, strict=True)]
+    def _one_job(self, make: Callable[..., Any], given: Any, params: SamplingParams | None) -> Any:
+        if not isinstance(params, SamplingParams | None):
+            raise ValueError(f"sampling_params must be a SamplingParams, got {type(params).__name__}")
+        params = params or self.get_default_sampling_params()
+        try:
+            return make(self._intake.read_either(given), params)
+        except ValueError as error:
+            raise ValueError(f"prompt: {error}") from None
 
-    def _new_request(self, ids: Any, params: SamplingParams) -> Request:
-        limit = self._limits.max_model_len
-        if len(ids) == 0:
-            raise ValueError("it is empty")
-        if len(ids) >= limit:
-            raise ValueError(
-                f"it is too long: {len(ids)} tokens leave no room to generate within max_model_len={limit}"
-            )
-        stop_ids = frozenset(check_token_ids(params.stop_token_ids or (), self._vocab_size))
-        return Request(
-            tokens=check_token_ids(ids, self._vocab_size),
-            params=params,
-            max_len=min(limit, len(ids) + (params.max_tokens or limit)),
-            stop_ids=stop_ids if params.ignore_eos else stop_ids | self._eos_ids,
-            key=(self._rng if params.seed is None else _generator(params.seed)).integers(
-                2**32, size=2, dtype=np.uint32
-            ),
-        )
+    def _run(self, jobs: list[Job], action: str, noun: str, use_tqdm: bool) -> list[Any]:
+        self._loop.check_may_wait()
+        futures = [job.future for job in jobs]
+        try:
+            self._loop.submit(jobs)
+            with tqdm(total=len(jobs), desc=action, unit=noun, disable=not use_tqdm) as bar:
+                for future in concurrent.futures.as_completed(futures):
+                    future.result()
+                    bar.update()
+        except BaseException:  # Also Ctrl-C.
+            self._abandon(futures)
+            raise
+        return [future.result() for future in futures]
 
-    def _result(self, prompt: str | None, request: Request) -> RequestOutput:
-        assert request.finish_reason is not None
-        prompt_ids, ids = request.prompt_ids, [sample.token for sample in request.samples]
-        stopped = request.finish_reason == "stop"
-        text = ""
-        if self._tokenizer is not None:
-            shown = ids[:-1] if stopped else ids
-            text = self._tokenizer.decode_continuation(prompt_ids, shown, request.params.skip_special_tokens)
-        output = CompletionOutput(
-            index=0,
-            text=text,
-            token_ids=ids,
-            token_logprobs=[sample.logprob for sample in request.samples],
-            top_logprobs=None if request.params.logprobs is None else [s.top_logprobs or {} for s in request.samples],
-            finish_reason=request.finish_reason,
-            stop_reason=ids[-1] if stopped else None,
-        )
-        return RequestOutput(prompt=prompt, prompt_token_ids=prompt_ids, outputs=[output])
+    def _deltas(self, job: Stream) -> Generator[CompletionDelta, None, None]:
+        self._loop.check_may_wait()
+        try:
+            self._loop.submit([job])
+            while (delta := job.deltas.get()) is not None:
+                yield delta
+            job.future.result()
+        finally:
+            self._abandon([job.future])
+
+    def _abandon(self, futures: list[Future[Any]]) -> None:
+        aborted = [future for future in futures if self._loop.abort(future)]
+        if aborted and self._loop.may_wait:  # The garbage collector may drop a stream in any thread.
+            concurrent.futures.wait(aborted, timeout=_ABORT_WAIT_SECONDS)
 
 
-def _generator(seed: int | None) -> np.random.Generator:
-    """Uses all 64 bits of `seed`, where `jax.random.key` would keep 32."""
-    return np.random.default_rng(None if seed is None else seed % 2**64)
-
-
-def _is_list(value: Any) -> bool:
-    return (isinstance(value, Sequence) and not isinstance(value, str | bytes)) or getattr(value, "ndim", 0) > 0
-
-
-def _as_prompt_list(prompts: Any) -> Sequence[Any]:
-    """A string, or a flat list of ids, is one prompt."""
-    if hasattr(prompts, "tolist"):
-        prompts = prompts.tolist()
-    if not _is_list(prompts) or (prompts and not any(isinstance(item, str) or _is_list(item) for item in prompts)):
-        return [prompts]
-    return prompts
+def _each(items: Sequence[Any], noun: str, make: Callable[[int, Any], Job]) -> list[Job]:
+    """A job for every item, or an error that names the first bad one."""
+    jobs = []
+    for index, item in enumerate(items):
+        try:
+            jobs.append(make(index, item))
+        except ValueError as error:
+            raise ValueError(f"{noun} {index}: {error}") from None
+    return jobs

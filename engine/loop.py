@@ -1,30 +1,208 @@
-"""The engine loop: schedule, launch, record."""
+"""The engine loop: schedule, launch, record. One thread runs it, for as long as there is work."""
 
-from collections.abc import Callable, Iterable
+import atexit
+import collections
+import dataclasses
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
+from typing import Any
 
+from transom.engine.jobs import Job
 from transom.engine.request import Request
-from transom.engine.runner import Runner
+from transom.engine.runner import Launch, Runner
 from transom.engine.scheduler import Scheduler
 
+_loops: weakref.WeakSet["Loop"] = weakref.WeakSet()
 
-def run_to_completion(
-    scheduler: Scheduler, runner: Runner, requests: Iterable[Request], on_step: Callable[[list[Request]], object]
-) -> None:
-    """Runs until every request has finished. `on_step` gets those that each step finished.
 
-    A step is launched before the one ahead of it is read, so the device does not wait for the host.
+@dataclasses.dataclass(eq=False)
+class _Task:
+    """Runs when all earlier jobs are done, and before any later one starts."""
+
+    work: Callable[[], Any]
+    future: Future[Any] = dataclasses.field(default_factory=Future)
+
+
+class Loop:
+    """Any thread may call it. Only its own touches the scheduler and the runner.
+
+    So callers' thread-local JAX settings, such as a mesh, neither reach a step nor recompile it.
     """
-    unread = None
-    try:
+
+    def __init__(self, scheduler: Scheduler, runner: Runner) -> None:
+        self._scheduler = scheduler
+        self._runner = runner
+        self._lock = threading.Lock()  # Guards the end of the inbox, the thread's life and `_closed`.
+        self._inbox: collections.deque[Job | _Task] = collections.deque()
+        self._aborts: collections.deque[Future[Any]] = collections.deque()
+        self._thread: threading.Thread | None = None
+        self._closed = False
+        self._jobs: dict[Future[Any], Job] = {}  # Submitted and not done.
+        self._owners: dict[Request, Job] = {}  # Of the requests that the scheduler has and that have not ended.
+        self._unended: collections.Counter[Job] = collections.Counter()
+        self._unread: Launch | None = None
+        _loops.add(self)
+
+    def submit(self, items: Sequence[Job | _Task]) -> None:
+        """Queues all of `items` at once."""
+        with self._lock:
+            if self._closed:
+                raise RuntimeError("this LLM is closed")
+            self._jobs.update({item.future: item for item in items if isinstance(item, Job)})
+            self._inbox.extend(items)
+            self._wake()
+
+    def run_alone(self, work: Callable[[], Any]) -> Any:
+        """Waits for earlier jobs, holds later ones back, and returns what `work` does."""
+        self.check_may_wait()
+        task = _Task(work)
+        self.submit([task])
+        return task.future.result()
+
+    def abort(self, future: Future[Any]) -> bool:
+        """Ends a job at the next turn, unless it is done. It takes no lock, so a finaliser may call it."""
+        if live := future in self._jobs:
+            self._aborts.append(future)
+        return live
+
+    def abort_if_cancelled(self, future: Future[Any]) -> None:
+        aborts = self._aborts  # Not `self`, which a future that someone keeps would keep alive with its pool.
+        future.add_done_callback(lambda done: aborts.append(done) if done.cancelled() else None)
+
+    @property
+    def may_wait(self) -> bool:
+        return threading.current_thread() is not self._thread
+
+    def check_may_wait(self) -> None:
+        if not self.may_wait:
+            raise RuntimeError("a future's callback runs in the engine's thread and cannot wait for it: use submit")
+
+    def close(self) -> None:
+        """Aborts every job, and frees the pool and the weights."""
+        self.check_may_wait()
+        with self._lock:
+            if not self._closed:
+                self._closed = True
+                self._aborts.extend(list(self._jobs))
+                self._inbox.append(_Task(self._runner.close))
+                self._wake()
+            thread = self._thread
+        if thread is not None:
+            thread.join()
+
+    def drop_pool(self) -> None:
+        """For the loop's own thread."""
+        self._runner.free_pool()
+        self._scheduler.reset()
+        self._unread = None
+
+    def warm_up(self) -> None:
+        """For the loop's own thread."""
+        try:
+            self._scheduler.pool.flush()
+            self._runner.warm_up()
+        except BaseException:
+            self.drop_pool()
+            raise
+
+    def _wake(self) -> None:
+        if self._thread is None or not self._thread.is_alive():
+            self._thread = threading.Thread(target=self._run, name="transom-engine", daemon=True)
+            self._thread.start()
+
+    def _run(self) -> None:
+        while True:
+            try:
+                self.turn()
+            except BaseException as error:  # The table and the pool are donated, so either may be gone.
+                self.drop_pool()
+                failed, self._owners, self._unended = list(self._unended), {}, collections.Counter()
+                for job in failed:
+                    self._jobs.pop(job.future, None)
+                    _resolve(job.future, error=error)
+            with self._lock:
+                if not (self._inbox or self._scheduler.busy):
+                    self._aborts.clear()
+                    self._thread = None
+                    return
+
+    def turn(self) -> None:
+        """A step is launched before the one ahead of it is read, so the device does not wait for the host."""
+        self._take_inbox()
+        while self._aborts:
+            if job := self._jobs.get(self._aborts.popleft()):
+                self._abort(job)
+        # One new shape is often followed by another, and results should not wait for that to compile.
+        batch = None if self._unread and self._unread.compiled else self._scheduler.schedule()
+        unread, self._unread = self._unread, self._runner.launch(batch) if batch else None
+        if unread:
+            self._report(self._scheduler.record(unread.batch, unread.read()))
+
+    def _take_inbox(self) -> None:
+        with self._lock:
+            count = len(self._inbox)  # Whole submissions only, so that a call's prompts start together.
+        for _ in range(count):
+            item = self._inbox[0]
+            if isinstance(item, _Task) and self._scheduler.busy:
+                return
+            self._inbox.popleft()
+            if isinstance(item, _Task):
+                _settle(item.future, item.work)
+            elif item.future in self._jobs:
+                self._start(item, item.requests)
+
+    def _start(self, job: Job, requests: Iterable[Request]) -> None:
         for request in requests:
-            scheduler.add(request)
-        while scheduler.busy:
-            batch = scheduler.schedule()
-            launch = runner.launch(batch) if batch else None
-            if unread:
-                on_step(scheduler.record(unread.batch, unread.read()))
-            unread = launch
-    except BaseException:  # Also Ctrl-C: the table and the pool are donated, so either may be gone.
-        runner.reset()
-        scheduler.reset()
-        raise
+            self._owners[request] = job
+            self._unended[job] += 1
+            self._scheduler.add(request)
+        if not self._unended[job]:
+            del self._unended[job], self._jobs[job.future]
+            _settle(job.future, job.result)
+
+    def _report(self, requests: Iterable[Request]) -> None:
+        for request in requests:
+            job = self._owners[request]
+            following = job.advance(request)
+            if request.finish_reason is not None:
+                del self._owners[request]
+                self._unended[job] -= 1
+                self._start(job, following)
+
+    def _abort(self, job: Job) -> None:
+        if job not in self._unended:  # It is still in the inbox.
+            self._owners |= dict.fromkeys(job.requests, job)
+            self._unended[job] = len(job.requests)
+        live = [request for request in job.requests if request.finish_reason is None]
+        for request in live:
+            self._scheduler.abort(request)
+        self._report(live)
+
+
+def _settle(future: Future[Any], work: Callable[[], Any]) -> None:
+    try:
+        result = work()
+    except BaseException as error:
+        _resolve(future, error=error)
+    else:
+        _resolve(future, result)
+
+
+def _resolve(future: Future[Any], result: Any = None, *, error: BaseException | None = None) -> None:
+    # A future stays pending until now, so that its holder can cancel it.
+    if not future.set_running_or_notify_cancel():
+        return
+    if error is None:
+        future.set_result(result)
+    else:
+        future.set_exception(error)
+
+
+@atexit.register
+def _close_all() -> None:
+    """A thread that is inside JAX while the interpreter shuts down would crash it."""
+    for loop in list(_loops):
+        if loop._thread is not None:
+            loop.close()

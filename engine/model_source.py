@@ -5,13 +5,14 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 
 from transom.engine.checks import check_int
 from transom.kvcache.layout import KVLayout
 from transom.models import CausalLM
 from transom.models.hub import Source
 from transom.models.loading import Checkpoint, ConfigSource, read_side_files
-from transom.models.weights import parse_dtype
+from transom.models.weights import check_shapes, leaf_name, parse_dtype
 from transom.pallas_kernels import dispatch
 
 
@@ -55,15 +56,46 @@ def open_model(
 def _adopt(model: CausalLM, dtype: str | None) -> ModelSource:
     """A copy of the module over the same buffers, so that later changes to either leave the other alone."""
     wanted = parse_dtype(model.dtype if dtype in (None, "auto") else dtype)
-    arrays = [jax.numpy.asarray(leaf) for leaf in jax.tree.leaves(model)]
+    arrays = [jax.numpy.asarray(leaf) for leaf in read_weights(model, weight_shapes(model))]
     devices = set().union(*(array.devices() for array in arrays))
     if len(devices) != 1:
         raise ValueError(f"the model is spread over {len(devices)} devices, and LLM runs on one")
+    [device] = devices
     planned = [x if x.dtype == wanted else jax.ShapeDtypeStruct(x.shape, wanted) for x in arrays]
     copy = jax.tree.unflatten(jax.tree.structure(model), planned)
     return ModelSource(
-        copy, devices.pop(), lambda: jax.tree.unflatten(jax.tree.structure(copy), [x.astype(wanted) for x in arrays])
+        copy, device, lambda: jax.tree.unflatten(jax.tree.structure(copy), place_weights(arrays, wanted, device))
     )
+
+
+def weight_shapes(model: CausalLM) -> dict[str, tuple[int, ...]]:
+    """By name, in the order of the model's leaves."""
+    return {leaf_name(path): tuple(leaf.shape) for path, leaf in jax.tree.leaves_with_path(model)}
+
+
+def read_weights(tree: Any, shapes: dict[str, tuple[int, ...]]) -> list[Any]:
+    """The arrays that a model, a state or nested dicts hold now, checked against `shapes` and in their order."""
+    leaves = {leaf_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+    if "" in leaves:
+        raise ValueError(f"expected a model, its nnx.state or nested dicts of arrays, got {type(tree).__name__}")
+    check_shapes("the model", shapes, {name: tuple(getattr(leaf, "shape", ())) for name, leaf in leaves.items()})
+    for name, leaf in leaves.items():
+        if isinstance(leaf, jax.core.Tracer):
+            raise ValueError(f"{name} is traced: an LLM takes real arrays, and transom.generate works inside jax.jit")
+        if not (isinstance(leaf, jax.Array | np.ndarray) and jax.numpy.issubdtype(leaf.dtype, np.floating)):
+            raise ValueError(
+                f"{name} must be an array of floats, got {getattr(leaf, 'dtype', '')} {type(leaf).__name__}"
+            )
+        if isinstance(leaf, jax.Array) and leaf.is_deleted():
+            raise ValueError(f"{name} has been donated or deleted")
+    # On a CPU, JAX may share a NumPy array's memory with an owner who goes on to change it.
+    return [leaves[name].copy() if isinstance(leaves[name], np.ndarray) else leaves[name] for name in shapes]
+
+
+def place_weights(leaves: list[Any], dtype: np.dtype, device: Any) -> list[jax.Array]:
+    """One type and placement, so that new weights compile no new step. Buffers are shared where they can be."""
+    placed = (jax.device_put(leaf, device) for leaf in leaves)
+    return jax.block_until_ready([x if x.dtype == dtype and not x.weak_type else x.astype(dtype) for x in placed])
 
 
 def plan_layout(model: CausalLM, *, page_size: int, kv_cache_dtype: str | None) -> KVLayout:
@@ -78,13 +110,13 @@ def plan_layout(model: CausalLM, *, page_size: int, kv_cache_dtype: str | None) 
     )
 
 
-def choose_decode_backend(requested: str, source: ModelSource, layout: KVLayout) -> dispatch.Choice:
+def choose_decode_backend(requested: str, model: CausalLM, layout: KVLayout, device: Any) -> dispatch.Choice:
     problem = dispatch.Problem(
-        dtype=source.model.dtype,
+        dtype=model.dtype,
         kv_dtype=layout.dtype,
         head_dim=layout.head_dim,
         page_size=layout.page_size,
-        group=max(spec.heads // spec.kv_heads for spec in source.model.attention_specs),
+        group=max(spec.heads // spec.kv_heads for spec in model.attention_specs),
         decode=True,
     )
-    return dispatch.choose_backend(requested, problem, source.device)
+    return dispatch.choose_backend(requested, problem, device)

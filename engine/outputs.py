@@ -4,6 +4,7 @@ import dataclasses
 from typing import Literal
 
 FinishReason = Literal["stop", "length", "abort", "error"]
+NOT_FINITE = "the model's logits were not finite: its weights hold NaN, or overflow in this dtype"
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -12,13 +13,13 @@ class CompletionOutput:
 
     Attributes:
         index: Its place in `RequestOutput.outputs`.
-        text: The text, without the token that stopped it. Empty if there is no tokenizer.
+        text: The text, without the token or string that stopped it. Empty if there is no tokenizer.
         token_ids: The new tokens, with the one that stopped it.
-        token_logprobs: The model's log-probability of each, before temperature.
+        token_logprobs: The log-probability of each, as `logprobs_mode` says.
         top_logprobs: For each token, `{id: logprob}` of the `logprobs` likeliest tokens and the
             chosen one. None unless `logprobs` was set.
-        finish_reason: `"stop"`, `"length"`, or `"error"` if the model's logits were not finite.
-        stop_reason: The id that stopped it, if one did.
+        finish_reason: `"stop"`, `"length"`, `"abort"`, or `"error"` if the model's logits were not finite.
+        stop_reason: The id or string that stopped it, if one did.
     """
 
     index: int
@@ -27,6 +28,22 @@ class CompletionOutput:
     token_logprobs: list[float]
     top_logprobs: list[dict[int, float]] | None
     finish_reason: FinishReason
+    stop_reason: int | str | None
+
+
+@dataclasses.dataclass(kw_only=True)
+class CompletionDelta:
+    """What a stream has added to the continuation `index`. The fields are those of `CompletionOutput`.
+
+    `finish_reason` is None in all but its last delta. `text` may lag behind `token_ids`.
+    """
+
+    index: int
+    text: str
+    token_ids: list[int]
+    token_logprobs: list[float]
+    top_logprobs: list[dict[int, float]] | None
+    finish_reason: FinishReason | None
     stop_reason: int | str | None
 
 

@@ -2,99 +2,169 @@
 
 import dataclasses
 import logging
+import math
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
+from transom.engine import programs
+from transom.engine.adjustments import Adjustments
 from transom.engine.limits import Limits
+from transom.engine.model_source import place_weights
 from transom.engine.request import Batch, Sample
-from transom.engine.sampling import top_logprobs
-from transom.engine.step import Cache, DecodeState, Step, jitted_step
+from transom.engine.step import Cache, DecodeState, StepConfig
 from transom.engine.step_input import Bucket
-from transom.kvcache import allocate_pages
-from transom.kvcache.layout import KVLayout
 from transom.models import CausalLM
-from transom.pallas_kernels.storage import storage_dtype
 
 logger = logging.getLogger("transom")
 
 
 @dataclasses.dataclass(frozen=True)
 class Launch:
-    """A step that the device may still be running."""
+    """A call that the device may still be running."""
 
     batch: Batch
     samples: jax.Array
-    top: tuple[jax.Array, jax.Array] | None
+    top: jax.Array | None
+    scores: jax.Array | None  # [tokens]
+    compiled: bool  # It was the first of its shape.
 
-    def read(self) -> list[Sample]:
-        """Waits for the step, and returns what followed each chunk."""
-        tokens, bits = np.asarray(self.samples)[:, : len(self.batch.chunks)]
-        samples = list(map(Sample, tokens.tolist(), bits.view(np.float32).tolist()))
-        if self.top is not None:
-            values, ids = (np.asarray(array).tolist() for array in self.top)
-            for row, (chunk, (token, logprob, _)) in enumerate(zip(self.batch.chunks, samples, strict=True)):
-                if (count := chunk.request.params.logprobs) is not None:
-                    top = dict(zip(ids[row][:count], values[row][:count], strict=True))
-                    samples[row] = Sample(token, logprob, top | {token: logprob})
-        return samples
+    def read(self) -> list[list[Sample]]:
+        """Waits, and returns what followed each chunk's last token, or each of its tokens if all have logits."""
+        ids, bits = np.asarray(self.samples)[:, :, : len(self.batch.chunks)]
+        tokens, logprobs = ids.T.tolist(), bits.view(np.float32).T.tolist()
+        results, offset = [], 0
+        for row, (request, start, stop) in enumerate(self.batch.chunks):
+            if request.targets is not None:
+                scores = np.asarray(self.scores)[offset : offset + stop - start].tolist()
+                samples = list(map(Sample, request.targets[start:stop], scores))
+            else:
+                samples = list(map(Sample, tokens[row][: stop - start], logprobs[row]))
+            if request.num_top is not None:
+                top = np.asarray(self.top)[:, :, row, : request.num_top]
+                samples = list(map(_with_top, samples, top[0].tolist(), top[1].view(np.float32).tolist()))
+            results.append(samples)
+            offset += stop - start
+        return results
+
+
+def _with_top(sample: Sample, ids: list[int], logprobs: list[float]) -> Sample:
+    top = {token: logprob for token, logprob in zip(ids, logprobs, strict=True) if logprob > -math.inf}
+    return sample._replace(top_logprobs=top | {sample.token: sample.logprob})
 
 
 class Runner:
-    def __init__(self, model: CausalLM, layout: KVLayout, limits: Limits, device: Any, decode_backend: str) -> None:
-        self._weights, self._structure = jax.tree.flatten(model)
-        self._layout = layout
+    def __init__(self, model: CausalLM, config: StepConfig, limits: Limits, device: Any) -> None:
+        weights, self._structure = jax.tree.flatten(model)
+        self._vocab_size, self._dtype = model.vocab_size, model.dtype
+        self._config = config
         self._limits = limits
         self._device = device
-        self._decode_backend = decode_backend
-        self._steps: dict[Bucket, Step] = {}
+        self._buckets = Bucket.all(config.layout, limits)
+        self._steps: dict[Bucket, Any] = {}
+        self._weights: list[jax.Array] | None = place_weights(weights, self._dtype, device)
         self._buffers: tuple[Cache, DecodeState] | None = self._allocate()
 
     @property
     def model(self) -> CausalLM:
-        return jax.tree.unflatten(self._structure, self._weights)
+        return jax.tree.unflatten(self._structure, self._live_weights())
+
+    def set_weights(self, leaves: list[Any]) -> None:
+        self._weights = None  # First, so that a cast has their memory to use.
+        self._weights = place_weights(leaves, self._dtype, self._device)
 
     def launch(self, batch: Batch) -> Launch:
-        """Starts a step and returns without waiting for it."""
-        bucket = Bucket.holding(batch, self._limits)
-        if bucket not in self._steps:
-            logger.info("Compiling the step for %d tokens in %d sequences", bucket.tokens, bucket.seqs)
-            backend = self._decode_backend if bucket.decode else "xla"
-            self._steps[bucket] = jitted_step(self._structure, self._layout, bucket, backend)
-        inputs = bucket.pack(batch, num_slots=self._limits.max_num_seqs)
-        self._buffers = self._buffers or self._allocate()
+        """Starts a call and returns without waiting for it."""
+        chunks, bucket = batch.chunks, Bucket.holding(batch, self._buckets)
+        compiled = bucket not in self._steps
         with jax.default_device(self._device):
-            cache, state, output = self._steps[bucket](self._weights, *self._buffers, inputs)
-        self._buffers = cache, state
-        wants_top = any(chunk.request.params.logprobs is not None for chunk in batch.chunks)
-        top = top_logprobs(output.logits) if wants_top else None
-        for array in (output.samples, *(top or ())):
+            for start in range(0, batch.copies.shape[1], programs.COPIES_PER_CALL):
+                self._copy(batch.copies[:, start : start + programs.COPIES_PER_CALL])
+            for request in batch.starting:
+                if request.settings.adjusted:
+                    self._adjust(request.slot, Adjustments.row_of(request, self._vocab_size))
+            output, scores = self._step(bucket, batch), None
+            if any(request.targets is not None for request, _, _ in chunks):
+                targets = [r.targets[start:stop] if r.targets else [0] * (stop - start) for r, start, stop in chunks]
+                scores = self._score(output, np.concatenate(targets))
+        top = output.top if any(request.num_top is not None for request, _, _ in chunks) else None
+        for array in jax.tree.leaves((output.samples, top, scores)):
             array.copy_to_host_async()
-        return Launch(batch, output.samples, top)
+        return Launch(batch, output.samples, top, scores, compiled)
 
-    def reset(self) -> None:
-        """Frees the pool, which a failed step may have consumed. The next launch makes a new one."""
+    def warm_up(self) -> None:
+        """Compiles every program, and runs each on nothing."""
+        logger.info("Compiling %d steps", len(self._buckets))
+        programs.compile_steps(self.model, self._config, self._limits, self._device, self._buckets)
+        with jax.default_device(self._device):
+            self._copy(np.zeros((2, 0), np.int32))
+            self._adjust(0, Adjustments(*(np.zeros(self._vocab_size, dtype) for dtype in (np.int32, np.float32))))
+            for bucket in self._buckets:
+                self._steps[bucket] = programs.jitted_step(self._structure, self._config, bucket)
+                output = self._step(bucket, None)
+                jax.block_until_ready(output if bucket.decode_steps else self._score(output, np.zeros(0, np.int32)))
+
+    def free_pool(self) -> None:
+        """Also after a failed step, which may have consumed it. The next launch makes a new one."""
         # A traceback that someone keeps would otherwise keep the old pool beside the new.
         for array in jax.tree.leaves(self._buffers):
             array.delete()
         self._buffers = None
 
+    def close(self) -> None:
+        self.free_pool()
+        self._weights = None
+
+    def _step(self, bucket: Bucket, batch: Batch | None) -> programs.Packed:
+        if bucket not in self._steps:
+            logger.info("Compiling the step for %d tokens in %d sequences", bucket.tokens, bucket.seqs)
+            self._steps[bucket] = programs.jitted_step(self._structure, self._config, bucket)
+        inputs = bucket.pack(batch, num_slots=self._limits.max_num_seqs)
+        cache, state, output = self._steps[bucket](self._live_weights(), *self._awake(), inputs)
+        self._buffers = cache, state
+        return output
+
+    def _copy(self, copies: np.ndarray) -> None:
+        cache, state = self._awake()
+        padded = np.pad(copies, ((0, 0), (0, programs.COPIES_PER_CALL - copies.shape[1])), constant_values=-1)
+        self._buffers = programs.copy_in_cache(cache, padded), state
+
+    def _adjust(self, slot: int, row: Adjustments) -> None:
+        cache, state = self._awake()
+        adjustments = programs.set_adjustments(state.adjustments, np.int32(slot), row)
+        self._buffers = cache, state._replace(adjustments=adjustments)
+
+    def _score(self, output: programs.Packed, targets: np.ndarray) -> jax.Array:
+        assert output.hidden is not None
+        padded = np.pad(targets.astype(np.int32), (0, len(output.hidden) - len(targets)))
+        return programs.jitted_score(self._structure)(self._live_weights(), output.hidden, padded)
+
+    def _live_weights(self) -> list[jax.Array]:
+        if self._weights is None:
+            raise RuntimeError("this LLM has no weights, since its last update failed: call update_params again")
+        if any(leaf.is_deleted() for leaf in self._weights):
+            raise RuntimeError(
+                "the arrays that this LLM shares with your model were donated or deleted: "
+                "pass the current ones to update_params"
+            )
+        return self._weights
+
+    def _awake(self) -> tuple[Cache, DecodeState]:
+        self._buffers = self._buffers or self._allocate()
+        return self._buffers
+
     def _allocate(self) -> tuple[Cache, DecodeState]:
-        layout, num_pages = self._layout, self._limits.num_pages
-        geometry = {"kv_heads": layout.kv_heads, "page_size": layout.page_size, "head_dim": layout.head_dim}
-        dtype = storage_dtype(layout.dtype, self._device.platform)
         try:
-            cache = [
-                allocate_pages(num_pages, **geometry, dtype=dtype, device=self._device) for _ in range(layout.num_pairs)
-            ]
-            jax.block_until_ready(cache)
+            with jax.default_device(self._device):
+                buffers = programs.allocate_buffers(self._config, self._limits, self._vocab_size, self._device.platform)
+            # Committed to the device, as a step's results are: otherwise the second call would compile again.
+            return jax.block_until_ready(jax.device_put(buffers, self._device))
         except (jax.errors.JaxRuntimeError, ValueError) as error:
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise
-            raise MemoryError(
-                f"{self._device.device_kind} has no room for a KV cache of {num_pages * layout.page_bytes:,} bytes: "
-                "lower kv_cache_memory_bytes or gpu_memory_utilization"
-            ) from None
-        return cache, DecodeState(jnp.zeros(self._limits.max_num_seqs, jnp.int32, device=self._device))
+        size = self._limits.num_pages * self._config.layout.page_bytes
+        raise MemoryError(
+            f"{self._device.device_kind} has no room for a KV cache of {size:,} bytes: "
+            "free other arrays, or lower kv_cache_memory_bytes or gpu_memory_utilization"
+        )

@@ -1,35 +1,144 @@
 """Picks tokens from logits, with every setting an array."""
 
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from transom.engine.sampling_params import MAX_LOGPROBS
+from transom.engine.sampling_params import SamplingParams
+from transom.pallas_kernels.dispatch import default_device
+from transom.pallas_kernels.selection import in_blocks, largest, take, threshold
+
+MAX_TOP = 128  # The likeliest tokens that are found for filters, `logprobs` and beams.
+LOGPROBS_MODES = ("raw_logprobs", "processed_logprobs")
+_BLOCK = 128
+_COLDEST = 1e-30  # Dividing by less would overflow, so it counts as greedy.
+
+
+class Settings(NamedTuple):
+    """One number for a request, or a float32 `[rows]` for a batch. A row of zeros is greedy."""
+
+    temperature: Any
+    top_k: Any = 0
+    top_p: Any = 1
+    min_p: Any = 0
+    reports_top: Any = 0
+    adjusted: Any = 0  # Whether it has a logit bias or any of the following.
+    repetition_penalty: Any = 1
+    presence_penalty: Any = 0
+    frequency_penalty: Any = 0
+    min_len: Any = 0  # Stop tokens are banned while the sequence is shorter.
+
+    @classmethod
+    def of(cls, params: SamplingParams, prompt_len: int, *, reports_top: bool) -> "Settings":
+        penalties = params.repetition_penalty, params.presence_penalty, params.frequency_penalty
+        adjusted = bool(params.logit_bias or params.min_tokens or penalties != (1, 0, 0))
+        filters = params.top_k, params.top_p, params.min_p
+        return cls(params.temperature, *filters, reports_top, adjusted, *penalties, prompt_len + params.min_tokens)
+
+
+class Samples(NamedTuple):
+    tokens: jax.Array  # [rows]
+    logprobs: jax.Array  # [rows]. NaN where the logits were not finite.
+    top_ids: jax.Array  # [rows, MAX_TOP], for rows that report them.
+    top_logprobs: jax.Array
+
+
+def is_processed(logprobs_mode: str) -> bool:
+    if logprobs_mode not in LOGPROBS_MODES:
+        raise ValueError(f"logprobs_mode must be one of {', '.join(LOGPROBS_MODES)}, got {logprobs_mode!r}")
+    return logprobs_mode == "processed_logprobs"
 
 
 def sample(
-    logits: jax.Array, temperatures: jax.Array, keys: jax.Array, positions: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """A token for each row of `logits`, and its log-probability before temperature.
+    logits: jax.Array,
+    settings: Settings,
+    keys: jax.Array,
+    positions: jax.Array,
+    *,
+    adjust: Callable[[jax.Array], jax.Array] | None = None,
+    processed: bool = False,
+) -> Samples:
+    """A token for each row of `logits`. Batches pay only for the settings that some row uses.
 
     A row's draw depends on its key (`[rows, 2]` uint32) and its position, and not on its batch.
+    `adjust` applies biases and penalties. Log-probabilities are of the distribution that was
+    sampled if `processed`, and otherwise of `logits`.
     """
+    rows, vocab = logits.shape
+    num_top = min(MAX_TOP, vocab)
+    greedy = settings.temperature < _COLDEST
+    scale = 1 / jnp.maximum(settings.temperature, _COLDEST)
+    cuts_k = ~greedy & (settings.top_k > 0) & (settings.top_k < vocab)
+    cuts_p, cuts_min_p = ~greedy & (settings.top_p < 1), ~greedy & (settings.min_p > 0)
+    adjusted, reports_top = settings.adjusted > 0, settings.reports_top > 0
+    noise = _gumbel(keys, positions, -(-vocab // _BLOCK) + _BLOCK)
+    peak = logits.max(axis=1, keepdims=True)
+    normalizer = peak + jnp.log(jnp.exp(logits - peak).sum(axis=1, keepdims=True))
 
-    def gumbel(key: jax.Array, position: jax.Array) -> jax.Array:
+    def plain() -> Samples:
+        tokens, logprobs, _ = _draw(logits, peak[:, 0], scale, jnp.full(rows, -jnp.inf, jnp.float32), greedy, noise)
+        return Samples(tokens, logprobs, jnp.zeros((rows, num_top), jnp.int32), jnp.zeros((rows, num_top), jnp.float32))
+
+    def general(x: jax.Array) -> Samples:
+        best, ids = largest(x, num_top)
+        cutoff = threshold(x, best, None, settings.top_k, cuts_k)
+        top_k_cutoff = cutoff[:, None]
+
+        def weigh(values: jax.Array) -> jax.Array:
+            return jnp.where(values >= top_k_cutoff, jnp.exp((values - best[:, :1]) * scale[:, None]), 0)
+
+        cutoff = jnp.maximum(cutoff, threshold(x, best, weigh, settings.top_p * weigh(x).sum(axis=1), cuts_p))
+        cutoff = jnp.maximum(cutoff, jnp.where(cuts_min_p, best[:, 0] + jnp.log(settings.min_p) / scale, -jnp.inf))
+        tokens, logprobs, log_total = _draw(x, best[:, 0], scale, cutoff, greedy, noise)
+        if processed:
+            kept = jnp.where(greedy[:, None], ids == tokens[:, None], best >= cutoff[:, None])
+            scores = (best - best[:, :1]) * scale[:, None] - log_total[:, None]
+            return Samples(tokens, logprobs, ids, jnp.where(kept, scores, -jnp.inf))
+        if x is not logits:
+            best, ids = largest(logits, num_top)
+        return Samples(tokens, logprobs, ids, best - normalizer)
+
+    branches = [plain]
+    if adjust is None or default_device().platform != "cpu":  # A CPU would lose more in compiling than it gains.
+        branches.append(lambda: general(logits))
+    if adjust is not None:
+        branches.append(lambda: general(adjust(logits)))
+    needs = jnp.where(adjusted, 2, (cuts_k | cuts_p | cuts_min_p | reports_top).astype(jnp.int32))
+    samples = lax.switch(needs.max(), branches)  # An index past the end takes the last.
+    raw = take(logits, samples.tokens) - normalizer[:, 0]
+    sound = jnp.isfinite(raw) & jnp.isfinite(samples.logprobs)
+    return samples._replace(logprobs=jnp.where(sound, samples.logprobs if processed else raw, jnp.nan))
+
+
+def _gumbel(keys: jax.Array, positions: jax.Array, count: int) -> jax.Array:
+    def one_row(key: jax.Array, position: jax.Array) -> jax.Array:
         key = jax.random.fold_in(jax.random.wrap_key_data(key, impl="threefry2x32"), position)
-        return jax.random.gumbel(key, logits.shape[1:], jnp.float32)
+        return jax.random.gumbel(key, (count,), jnp.float32)
 
-    # Scaling the noise rather than the logits needs no division, and is greedy at temperature 0.
-    tokens = lax.argmax(logits + temperatures[:, None] * jax.vmap(gumbel)(keys, positions), 1, jnp.int32)
-    chosen = jnp.take_along_axis(logits, tokens[:, None], axis=1)[:, 0]
-    return tokens, chosen - jax.nn.logsumexp(logits, axis=1)
+    return jax.vmap(one_row)(keys, positions)
 
 
-@jax.jit
-def top_logprobs(logits: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The log-probabilities and ids of each row's likeliest tokens.
+def _draw(
+    x: jax.Array, peak: jax.Array, scale: jax.Array, cutoff: jax.Array, greedy: jax.Array, noise: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """A token from `softmax(x * scale)` over the values from `cutoff` up, its log-probability, and the log of the sum.
 
-    It takes milliseconds, so it is a call of its own, made only for batches that want it.
+    It draws a block of tokens and then a token within it, each by the Gumbel trick. That takes few
+    random numbers, and unlike a search of the cumulative sum, rounding in `x` seldom changes the result.
     """
-    values, ids = lax.top_k(logits, min(MAX_LOGPROBS, logits.shape[1]))
-    return values - jax.nn.logsumexp(logits, axis=1, keepdims=True), ids
+
+    def score(values: jax.Array) -> jax.Array:
+        low, top, factor = (jnp.expand_dims(each, range(1, values.ndim)) for each in (cutoff, peak, scale))
+        return jnp.where(values < low, -jnp.inf, (values - top) * factor)
+
+    blocks = in_blocks(x, _BLOCK)
+    # Without the barrier, XLA would go back to `x` for the sum of these sums.
+    maxima, masses = lax.optimization_barrier((blocks.max(axis=2), jnp.exp(score(blocks)).sum(axis=2)))
+    block = lax.argmax(jnp.where(greedy[:, None], maxima, jnp.log(masses) + noise[:, _BLOCK:]), 1, jnp.int32)
+    values = take(blocks, block)
+    place = lax.argmax(jnp.where(greedy[:, None], values, score(values) + noise[:, :_BLOCK]), 1, jnp.int32)
+    log_total = jnp.where(greedy, 0, jnp.log(masses.sum(axis=1)))
+    return block * _BLOCK + place, score(take(values, place)) - log_total, log_total

@@ -1,36 +1,17 @@
-"""Decides what each step computes. It owns the block table and never waits for the GPU."""
+"""Decides what each step computes, from integers. It never waits for the GPU."""
 
 import collections
-import functools
 import heapq
 from collections.abc import Sequence
 
-import jax
-import jax.numpy as jnp
-import numpy as np
-from jax import lax
-
 from transom.engine.limits import Limits
+from transom.engine.page_pool import PagePool
 from transom.engine.request import Batch, Chunk, Request, Sample
-from transom.kvcache import BlockTable
 from transom.kvcache.layout import KVLayout
-from transom.pallas_kernels.dispatch import host_device
-
-_RELEASE, _COMMIT, _RESERVE = range(3)
-
-
-@functools.partial(jax.jit, donate_argnums=0)
-def _advance(table: BlockTable, changes: jax.Array) -> tuple[BlockTable, jax.Array, jax.Array, jax.Array]:
-    """Everything that the table undergoes between two launches, in one call."""
-    # A release visits every entry of the table, so it is skipped when nothing has ended.
-    table = lax.cond(changes[_RELEASE].any(), lambda t: t.release(changes[_RELEASE] > 0), lambda t: t, table)
-    table, reservation = table.commit(changes[_COMMIT]).reserve(changes[_RESERVE])
-    kv_lens = jnp.stack([table.kv_lens(group) for group in range(len(table.windows))])
-    return table, reservation.fits, kv_lens, table.num_free_pages
 
 
 class Scheduler:
-    """First come, first served. A step feeds either prompt chunks or one token per sequence, prompts first.
+    """First come, first served, under a budget of tokens a step.
 
     At most one launched batch may be unread when `schedule` is called.
     """
@@ -43,25 +24,13 @@ class Scheduler:
         self.reset()
 
     def reset(self) -> None:
-        """Forgets every request."""
-        limits, host = self._limits, host_device()
-        with jax.default_device(host):
-            table = BlockTable.create(
-                num_pages=limits.num_pages,
-                page_size=self._layout.page_size,
-                num_slots=limits.max_num_seqs,
-                max_len=limits.max_model_len,
-                windows=self._layout.windows,
-                max_uncommitted=limits.max_uncommitted,
-            )
-        self._table: BlockTable = jax.device_put(table, host)
-        self._changes = np.zeros((3, limits.max_num_seqs), np.int32)  # Not yet applied to the table.
+        """Forgets every request and every cached prefix."""
+        self.pool = PagePool(self._layout, self._limits)
         self._waiting: collections.deque[Request] = collections.deque()
         self._running: list[Request] = []  # Oldest first.
-        self._free_slots = list(range(limits.max_num_seqs))
+        self._free_slots = list(range(self._limits.max_num_seqs))
         self._unread = 0
         self._starved = False
-        self.pages_in_use = 0
 
     @property
     def busy(self) -> bool:
@@ -70,92 +39,127 @@ class Scheduler:
     def add(self, request: Request) -> None:
         self._waiting.append(request)
 
+    def abort(self, request: Request) -> None:
+        """Works at any stage. A waiting request leaves the queue when it reaches the front."""
+        if request.finish_reason is None:
+            request.finish_reason = "abort"
+            if request.slot >= 0:
+                self._vacate(request)
+
     def schedule(self) -> Batch | None:
         """The next step's work, with its pages reserved. None if there is none before the next `record`."""
         if self._starved and self._unread:
             return None  # Reading that step may free the missing pages.
-        self._admit()
-        chunks = self._choose()
+        chunks, budget = [], self._limits.max_num_batched_tokens
+        for request in self._running:
+            # A request's last token is sampled and never fed.
+            if budget and request.launched + 1 < request.max_len:
+                chunks.append(request.next_chunk(budget))
+                budget -= chunks[-1].size
+        if self._waiting and not self._starved:
+            chunks += self._admit(budget, self._spare_pages(chunks))
+        self._starved = False
         if not chunks:
             return None
-        for request, start, stop in chunks:
-            self._changes[_RESERVE, request.slot] = stop - start
-        fits, kv_lens = self._apply_changes()
-        self._starved = not fits.all()
+        wanted, steps = self._extend(chunks)
+        chunks, copies = self.pool.reserve(wanted)
+        self.peak_pages = max(self.peak_pages, self.pool.pages_in_use)
+        self._starved = len(chunks) < len(wanted)
         if self._starved and not self._unread:
-            self._preempt(self._running[-1])
-        chunks = [chunk for chunk in chunks if chunk.request.slot >= 0 and fits[chunk.request.slot]]
+            self._make_room()
+            chunks = [chunk for chunk in chunks if chunk.request.slot >= 0]
         if not chunks:
             return None
+        starting = [request for request, _, _ in chunks if not request.started]
         for request, _, stop in chunks:
-            request.launched = stop
+            request.launched, request.started = stop, True
         self._unread += 1
-        slots = [chunk.request.slot for chunk in chunks]
-        page_tables = [np.asarray(self._table.page_table(group))[slots] for group in range(len(kv_lens))]
-        return Batch(chunks, page_tables, kv_lens[:, slots])
+        return Batch(chunks, steps, *self.pool.rows([chunk.request.slot for chunk in chunks]), copies, starting)
 
-    def record(self, batch: Batch, samples: Sequence[Sample]) -> list[Request]:
-        """Takes in the result of a step, and returns the requests that it finished."""
+    def record(self, batch: Batch, samples: Sequence[Sequence[Sample]]) -> list[Request]:
+        """Takes in the result of a step, and returns the requests that it advanced."""
         self._unread -= 1
-        finished: list[Request] = []
-        for (request, start, stop), sample in zip(batch.chunks, samples, strict=True):
-            if request.finish_reason is not None:  # It stopped in the step before, after this one was launched.
+        advanced = []
+        for row, ((request, start, stop), each) in enumerate(zip(batch.chunks, samples, strict=True)):
+            if request.finish_reason is not None:  # It ended after this step was launched.
                 continue
-            request.committed = stop
-            self._changes[_COMMIT, request.slot] += stop - start
-            if stop == len(request.tokens):
-                request.append(sample)
+            request.record(stop, each)
+            self.pool.commit(request.slot, request.committed - start)
+            if request.finish_reason != "error":
+                self._publish(batch, row)
             if request.finish_reason is not None:
                 self._vacate(request)
-                finished.append(request)
-        if not self.busy:
-            self._apply_changes()
-        return finished
+            advanced.append(request)
+        return advanced
 
-    def _admit(self) -> None:
-        """Starts waiting requests while every running one could still reach its next token."""
-        if not (self._waiting and self._free_slots):
+    def _spare_pages(self, chunks: list[Chunk]) -> int:
+        return self._limits.num_pages - self.pool.pages_in_use - self.pool.count_new(chunks)
+
+    def _admit(self, budget: int, spare: int) -> list[Chunk]:
+        """Starts waiting requests, after their cached prefixes, while tokens, slots and pages last."""
+        size = self._layout.page_size
+        chunks: list[Chunk] = []
+        # A request whose prompt another is computing lets later ones pass, and then finds it cached.
+        deferred: list[Request] = []
+        promised = {key for request in self._running for key in request.promised_keys(size)}
+        while self._waiting:
+            request = self._waiting[0]
+            if request.finish_reason is not None:
+                self._waiting.popleft()
+                continue
+            if not budget or len(deferred) >= len(self._free_slots):
+                break
+            keys = request.page_keys(request.reusable, size)
+            if not promised.isdisjoint(keys):
+                deferred.append(self._waiting.popleft())
+                continue
+            length, rows = self.pool.prefixes.match(keys, request.reusable)
+            spare -= self.pool.count_idle(rows)
+            spare -= self._layout.sequence_pages(len(request.tokens) + 1 - length, self._limits.max_uncommitted)
+            if spare < 0 and self._running:  # Start-up has made sure that any request fits alone.
+                break
+            request.start(heapq.heappop(self._free_slots), length)
+            self.pool.attach(request.slot, length, rows)
+            self._running.append(self._waiting.popleft())
+            promised.update(request.promised_keys(size))
+            chunks.append(request.next_chunk(budget))
+            budget -= chunks[-1].size
+        self._waiting.extendleft(reversed(deferred))
+        return chunks
+
+    def _extend(self, chunks: list[Chunk]) -> tuple[list[Chunk], int]:
+        """Several decode steps for one call, if nothing waits and they are worth it. Also returns how many."""
+        steps = self._limits.decode_steps
+        if steps == 1 or self._waiting or not all(chunk.decodes for chunk in chunks):
+            return chunks, 1
+        longer = [Chunk(request, start, min(start + steps, request.max_len - 1)) for request, start, _ in chunks]
+        if 2 * max(chunk.size for chunk in longer) <= steps or self._spare_pages(longer) < 0:
+            return chunks, 1
+        return longer, steps
+
+    def _publish(self, batch: Batch, row: int) -> None:
+        """Offers the pages that a chunk has filled to later requests."""
+        (request, start, stop), size = batch.chunks[row], self._layout.page_size
+        for number, key in request.keys_between(start, request.committed, size):
+            for group, table in enumerate(batch.page_tables):
+                departed = (stop - int(batch.kv_lens[group, row])) // size
+                self.pool.prefixes.publish(group, key, int(table[row, number - departed]), number)
+
+    def _make_room(self) -> None:
+        if len(self._running) == 1:  # It fits alone, unless the index makes it copy its last page.
+            self.pool.forget_prefixes()
             return
-        spare = self._limits.num_pages - sum(map(self._peak_pages, self._running))
-        while self._waiting and self._free_slots and (spare := spare - self._peak_pages(self._waiting[0])) >= 0:
-            request = self._waiting.popleft()
-            request.slot = heapq.heappop(self._free_slots)
-            self._running.append(request)
-
-    def _peak_pages(self, request: Request) -> int:
-        length = len(request.tokens) + 1
-        return self._layout.sequence_pages(length, min(length - request.committed, self._limits.max_uncommitted))
-
-    def _choose(self) -> list[Chunk]:
-        budget = self._limits.max_num_batched_tokens
-        chunks = []
-        for request in self._running:
-            unfed = len(request.tokens) - request.launched
-            if unfed > 1 and budget > 0:
-                size = min(unfed, budget)
-                budget -= size
-                chunks.append(Chunk(request, request.launched, request.launched + size))
-        # A request's last token is sampled and never fed.
-        decoding = (request for request in self._running if request.launched + 1 < request.max_len)
-        return chunks or [Chunk(request, request.launched, request.launched + 1) for request in decoding][:budget]
-
-    def _apply_changes(self) -> tuple[np.ndarray, np.ndarray]:
-        changes, self._changes = self._changes, np.zeros_like(self._changes)
-        self._table, fits, kv_lens, num_free = _advance(self._table, changes)
-        self.pages_in_use = self._limits.num_pages - int(num_free)
-        self.peak_pages = max(self.peak_pages, self.pages_in_use)
-        return np.asarray(fits), np.asarray(kv_lens)
-
-    def _preempt(self, request: Request) -> None:
-        """Its tokens are kept, and their keys and values are computed again when it is readmitted."""
+        # Its tokens are kept. When it starts again, it computes whatever is no longer cached.
+        request = self._running[-1]
         self._vacate(request)
-        request.launched = request.committed = 0
         self._waiting.appendleft(request)
         self.preemptions += 1
 
     def _vacate(self, request: Request) -> None:
         # An unread step may still write to these pages. Steps run in order, so their next owner writes later.
-        self._changes[_RELEASE, request.slot] = 1
+        self.pool.release(request.slot)
         heapq.heappush(self._free_slots, request.slot)
         self._running.remove(request)
         request.slot = -1
+        if not self._running:
+            self.pool.flush()

@@ -8,53 +8,61 @@ import numpy as np
 
 from transom.engine.limits import Limits
 from transom.engine.request import Batch
+from transom.engine.sampling import Settings
+from transom.kvcache.layout import KVLayout, row_pages
 
 FROM_STATE = -1  # In place of a token id: use the last token sampled in this row's slot.
 
 
 class StepInput(NamedTuple):
-    """Int32 views of one flat buffer, so that a step costs one transfer. Padding rows have length 0."""
+    """Views of one flat int32 buffer, so that a step costs one transfer. Padding rows have length 0."""
 
     tokens: Any  # [tokens]
     cu_q_lens: Any  # [seqs + 1]
     slots: Any  # [seqs]
     lengths: Any  # [seqs], the new tokens included.
-    temperatures: Any  # [seqs], the bits of float32.
-    keys: Any  # [seqs, 2], the bits of uint32.
+    counted: Any  # [seqs]: 1 if the sample joins the answer, 0 if more of the prompt follows.
+    settings: Any  # [fields of Settings, seqs] float32
+    keys: Any  # [seqs, 2] uint32
     kv_lens: Any  # [groups, seqs]
     page_tables: list[Any]  # [seqs, width] for each group.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Bucket:
-    """The padded shape of a step. Each one is compiled once."""
+    """The padded shape of a call. Each one is compiled once."""
 
     tokens: int
     seqs: int
-    decode: bool  # One token per sequence.
+    decode_steps: int  # Steps of one token per sequence. 0 is one step of any number.
     widths: tuple[int, ...]  # Of each group's page table.
 
     @classmethod
-    def holding(cls, batch: Batch, limits: Limits) -> "Bucket":
-        seqs, tokens = len(batch.chunks), sum(chunk.stop - chunk.start for chunk in batch.chunks)
-        widths = tuple(table.shape[1] for table in batch.page_tables)
-        most_seqs = min(limits.max_num_seqs, limits.max_num_batched_tokens)
-        if tokens == seqs:
-            size = min(1 << (seqs - 1).bit_length(), most_seqs)
-            return cls(tokens=size, seqs=size, decode=True, widths=widths)
-        # Prompt buckets have a row for every 8 tokens, so one number picks both. Padding a small
-        # step costs less than compiling another, so small sizes are further apart.
-        size = 32
-        while size < max(tokens, 8 * seqs):
-            size *= 4 if size < 512 else 2
-        if size >= limits.max_num_batched_tokens:
-            return cls(tokens=limits.max_num_batched_tokens, seqs=most_seqs, decode=False, widths=widths)
-        return cls(tokens=size, seqs=min(size // 8, most_seqs), decode=False, widths=widths)
+    def all(cls, layout: KVLayout, limits: Limits) -> list["Bucket"]:
+        """Smallest first within each kind."""
+        budget = limits.max_num_batched_tokens
+        most_seqs = min(limits.max_num_seqs, budget)
+        lengths = limits.max_model_len, limits.max_uncommitted
+        widths = tuple(row_pages(window, layout.page_size, *lengths) for window in layout.windows)
+        # Padding a small prompt costs less than compiling another step, so small sizes are further apart.
+        most_tokens = min(budget, most_seqs * limits.max_model_len)
+        tokens = sorted({min(size, most_tokens) for size in (32, 128, *(2**i for i in range(9, 21)))})
+        seqs = sorted({min(2**i, most_seqs) for i in range(15)})
+        shapes = [(size, min(size, most_seqs), 0) for size in tokens]
+        shapes += [(size, size, steps) for steps in sorted({1, limits.decode_steps}) for size in seqs]
+        return [cls(tokens=t, seqs=s, decode_steps=steps, widths=widths) for t, s, steps in shapes]
+
+    @staticmethod
+    def holding(batch: Batch, buckets: list["Bucket"]) -> "Bucket":
+        single = all(chunk.size == 1 and chunk.request.targets is None for chunk in batch.chunks)
+        steps = batch.steps if batch.steps > 1 or single else 0
+        tokens = len(batch.chunks) if steps else sum(chunk.size for chunk in batch.chunks)
+        return next(bucket for bucket in buckets if bucket.decode_steps == steps and bucket.tokens >= tokens)
 
     def _field_shapes(self) -> list[tuple[int, ...]]:
         seqs = self.seqs
-        fixed = [(self.tokens,), (seqs + 1,), (seqs,), (seqs,), (seqs,), (seqs, 2), (len(self.widths), seqs)]
-        return [*fixed, *((seqs, width) for width in self.widths)]
+        fixed = [(self.tokens,), (seqs + 1,), (seqs,), (seqs,), (seqs,), (len(Settings._fields), seqs), (seqs, 2)]
+        return [*fixed, (len(self.widths), seqs), *((seqs, width) for width in self.widths)]
 
     def unpack(self, buffer: Any) -> StepInput:
         """Works on the host, to fill the buffer, and inside the step, to read it."""
@@ -63,22 +71,27 @@ class Bucket:
             views.append(buffer[offset : offset + math.prod(shape)].reshape(shape))
             offset += math.prod(shape)
         groups = len(self.widths)
-        return StepInput._make([*views[:-groups], views[-groups:]])
+        fields = StepInput._make([*views[:-groups], views[-groups:]])
+        return fields._replace(settings=fields.settings.view(np.float32), keys=fields.keys.view(np.uint32))
 
-    def pack(self, batch: Batch, *, num_slots: int) -> np.ndarray:
+    def pack(self, batch: Batch | None, *, num_slots: int) -> np.ndarray:
         """A new buffer every time: JAX may read it, without copying, after the call has returned."""
         buffer = np.zeros(sum(map(math.prod, self._field_shapes())), np.int32)
-        fields, seqs = self.unpack(buffer), len(batch.chunks)
+        fields = self.unpack(buffer)
+        fields.slots[:] = num_slots  # Out of range, so that writes for padding are dropped.
+        if batch is None:
+            return buffer
+        seqs = len(batch.chunks)
         requests, starts, stops = zip(*batch.chunks, strict=True)
         tokens = [t for request, start, stop in batch.chunks for t in request.tokens[start:stop] or [FROM_STATE]]
         fields.tokens[: len(tokens)] = tokens
         fields.cu_q_lens[1 : seqs + 1] = np.cumsum(np.subtract(stops, starts))
-        fields.cu_q_lens[seqs + 1 :] = len(tokens)
+        fields.cu_q_lens[seqs + 1 :] = fields.cu_q_lens[seqs]
         fields.slots[:seqs] = [request.slot for request in requests]
-        fields.slots[seqs:] = num_slots  # Out of range, so that writes to it are dropped.
         fields.lengths[:seqs] = stops
-        fields.temperatures.view(np.float32)[:seqs] = [request.params.temperature for request in requests]
-        fields.keys.view(np.uint32)[:seqs] = [request.key for request in requests]
+        fields.counted[:seqs] = [stop >= len(request.tokens) for request, _, stop in batch.chunks]
+        fields.settings.T[:seqs] = [request.settings for request in requests]
+        fields.keys[:seqs] = [request.key for request in requests]
         fields.kv_lens[:, :seqs] = batch.kv_lens
         for padded, table in zip(fields.page_tables, batch.page_tables, strict=True):
             padded[:seqs] = table

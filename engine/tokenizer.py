@@ -15,8 +15,8 @@ from transom.models.files import SideFiles
 # Put inside a special token's spelling, this hides it from the tokenizer, whose normaliser then
 # removes it. Unicode reserves these code points for such private use.
 _VEIL = "\ufdd0\ufdef"
-_INCOMPLETE = "\ufffd"  # What part of a character decodes to.
-_CONTEXT_TOKENS = 8
+INCOMPLETE = "\ufffd"  # What part of a character decodes to.
+CONTEXT_TOKENS = 8
 
 
 class Tokenizer:
@@ -64,12 +64,12 @@ class Tokenizer:
     def decode_continuation(self, prompt_ids: Sequence[int], new_ids: Sequence[int], skip_special_tokens: bool) -> str:
         """The text that `new_ids` add. Decoded alone, they would lose a leading space in SentencePiece models."""
         decode = functools.partial(self.decode, skip_special_tokens=skip_special_tokens)
-        context = list(prompt_ids[-_CONTEXT_TOKENS:])
-        while decode(context).startswith(_INCOMPLETE):
+        context = list(prompt_ids[-CONTEXT_TOKENS:])
+        while decode(context).startswith(INCOMPLETE):
             del context[0]
         before, whole = decode(context), decode([*context, *new_ids])
         # The new bytes may complete the prompt's last character, or be invalid and spoil it.
-        for prefix in (before, before.rstrip(_INCOMPLETE)):
+        for prefix in (before, before.rstrip(INCOMPLETE)):
             if whole.startswith(prefix):
                 return whole.removeprefix(prefix)
         return decode(new_ids)

@@ -10,13 +10,12 @@ import re
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
 from flax import traverse_util
 
-from transom.models.weights import Shapes, check_shapes
+from transom.models.weights import Shapes, check_shapes, leaf_name
 from transom.pallas_kernels.dispatch import default_device
 
 _TREE_MARKER = "_METADATA"
@@ -53,11 +52,6 @@ def _cause(error: BaseException) -> str:
     return os.strerror(int(errno[1])) if errno else " ".join(str(error).split())[:200]
 
 
-def _leaf_name(path: Any) -> str:
-    """A saved `nnx.state` ends each path in `value`."""
-    return jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value")
-
-
 class OrbaxWeights:
     def __init__(self, path: Path) -> None:
         import orbax.checkpoint as ocp
@@ -67,7 +61,7 @@ class OrbaxWeights:
         try:
             self._tree = self._checkpointer.metadata(self._path).item_metadata.tree
             leaves = jax.tree.leaves_with_path(self._tree)
-            self._shapes = {_leaf_name(key): tuple(leaf.shape) for key, leaf in leaves}
+            self._shapes = {leaf_name(key): tuple(leaf.shape) for key, leaf in leaves}
             sizes: collections.Counter[np.dtype] = collections.Counter()
             for _, leaf in leaves:
                 sizes[np.dtype(leaf.dtype)] += math.prod(leaf.shape)
@@ -79,14 +73,14 @@ class OrbaxWeights:
         check_shapes(self._path, {name: leaf.shape for name, leaf in wanted.items()}, self._shapes)
         # Without a sharding, orbax would look for the devices that saved the tree.
         sharding = jax.sharding.make_single_device_sharding(default_device())
-        target = jax.tree.map_with_path(lambda key, _: wanted[_leaf_name(key)].update(sharding=sharding), self._tree)
+        target = jax.tree.map_with_path(lambda key, _: wanted[leaf_name(key)].update(sharding=sharding), self._tree)
         try:
             restored = self._checkpointer.restore(self._path, target)
         except jax.errors.JaxRuntimeError:  # Such as running out of memory, which is not the files' fault.
             raise
         except Exception as error:
             raise self._damaged(error) from error
-        return {_leaf_name(key): array for key, array in jax.tree.leaves_with_path(restored)}
+        return {leaf_name(key): array for key, array in jax.tree.leaves_with_path(restored)}
 
     def _damaged(self, error: BaseException) -> ValueError:
         return ValueError(f"the orbax tree {self._path} is incomplete or corrupt: {_cause(error)}")

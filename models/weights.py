@@ -25,6 +25,11 @@ def parameters(model: nnx.Module) -> dict[str, nnx.Variable[Any]]:
     return {".".join(map(str, path)): leaf for path, leaf in nnx.iter_graph(model) if isinstance(leaf, nnx.Variable)}
 
 
+def leaf_name(path: Any) -> str:
+    """The dotted form of a pytree path. In a module or an `nnx.state`, each path ends in `value`."""
+    return jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value")
+
+
 class WeightSource(Protocol):
     @property
     def dtype(self) -> np.dtype:

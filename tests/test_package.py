@@ -12,7 +12,8 @@ MAY_IMPORT = {
     "engine": {"pallas_kernels", "kvcache", "models"},
 }
 PUBLIC = {
-    "transom": {"LLM", "SamplingParams", "RequestOutput", "CompletionOutput", "load", "save", "__version__"},
+    "transom": {"LLM", "SamplingParams", "RequestOutput", "CompletionOutput", "load", "save", "__version__"}
+    | {"CompletionDelta", "Generation", "generate"},
     "transom.pallas_kernels": {"paged_attention"},
     "transom.kvcache": {"BlockTable", "Reservation", "allocate_pages", "copy_pages", "write_pages"},
     "transom.models": {"CausalLM", "load", "save"},

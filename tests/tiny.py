@@ -4,12 +4,14 @@ import dataclasses
 import json
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
 import transformers
 
 from transom import LLM, SamplingParams
+from transom.engine import limits
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB = 256
@@ -24,6 +26,8 @@ SIZES = {
     "max_position_embeddings": 256,
     "eos_token_id": None,
 }
+SMALL = {"dtype": "float32", "page_size": 4, "max_num_seqs": 4, "kv_cache_memory_bytes": 2**20}
+SMALL |= {"max_num_batched_tokens": 128}
 LLAMA3_ROPE = {
     "rope_type": "llama3",
     "rope_theta": 500.0,
@@ -68,9 +72,13 @@ class Tiny:
         path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | changes))
         return self
 
-    def llm(self, **options):
-        defaults = {"dtype": "float32", "page_size": 4, "max_num_seqs": 4, "kv_cache_memory_bytes": 2**20}
-        return LLM(self.folder, **defaults | options)
+    def llm(self, decode_steps=1, chunk=None, **options):
+        """`chunk` lowers the budget of tokens for the scheduler alone, so that tests share compiled steps."""
+        with mock.patch.dict(limits._DECODE_STEPS, cpu=decode_steps, gpu=decode_steps):
+            llm = LLM(self.folder, **SMALL | options)
+        if chunk:
+            llm._scheduler._limits = dataclasses.replace(llm._limits, max_num_batched_tokens=chunk)
+        return llm
 
     def logits(self, tokens):
         with torch.no_grad():
@@ -79,8 +87,7 @@ class Tiny:
     def check(self, results, atol=1e-4):
         """Every log-probability that Transom reported, at every step, equals the reference's."""
         assert results
-        for result in results:
-            [out] = result.outputs
+        for result, out in ((each, out) for each in results for out in each.outputs):
             assert out.finish_reason in ("stop", "length")
             logits = self.logits([result.prompt_token_ids + out.token_ids[:-1]])[0, len(result.prompt_token_ids) - 1 :]
             steps = zip(

@@ -31,6 +31,18 @@ def test_generate_prints_what_the_api_returns(capsys, monkeypatch):
     assert run(capsys, "generate", *flags) == (0, plain + "\n", "")
 
 
+def test_chat_remembers_until_it_is_cleared(capsys, monkeypatch):
+    llm, settings = transom.LLM(MODEL), transom.SamplingParams(temperature=2, seed=3, max_tokens=5, ignore_eos=True)
+    messages, replies = [], []
+    for text in ("a", "b"):
+        messages.append({"role": "user", "content": text})
+        replies.append(llm.chat(messages, settings, use_tqdm=False)[0].outputs[0].text)
+        messages.append({"role": "assistant", "content": replies[-1]})
+    monkeypatch.setattr(sys, "stdin", io.StringIO("\ufeffa\r\n\nb\n/clear\na"))
+    flags = ["--model", MODEL, "--temperature", 2, "--seed", 3, "--max-tokens", 5, "--ignore-eos"]
+    assert run(capsys, "chat", *flags) == (0, "\n".join([*replies, replies[0], ""]), "")
+
+
 def test_convert_keeps_the_stored_dtype(capsys, llama, tmp_path):
     assert run(capsys, "convert", llama.folder, tmp_path / "half", "--dtype", "float16")[0] == 0
     assert run(capsys, "convert", tmp_path / "half", tmp_path / "again") == (
@@ -58,6 +70,9 @@ def test_info_names_the_backend(capsys):
         (["generate", "a", "--model", MODEL, "--attention-backend", "mosaic"], '"mosaic" cannot run'),
         (["generate", "a", "--model", MODEL, "--temperature", -1], "temperature must be"),
         (["generate", "a", "--max-token", 1], "unrecognized arguments"),
+        (["generate", "a", "--logit-bias", "1:2"], "expected ID=BIAS"),
+        (["generate", "--input", "in.txt"], "both --input and --output"),
+        (["generate", "--input", "in.txt", "--output", "out"], "No such file"),
         (["convert", "missing", "out"], "00002-of-00003.safetensors is missing"),
         (["convert", "truncated", "out"], "00002-of-00003.safetensors is truncated"),
         (["convert", "misshapen", "out"], "has shape [64, 96], but the config needs [64, 90]"),
@@ -82,12 +97,3 @@ def test_an_unknown_hub_model_is_one_line(python, tmp_path):
     done = python("-m", "transom", "generate", "hi", "--model", "nobody/nothing", env=offline)
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (1, "", 1)
     assert "'nobody/nothing' is not a folder, and the Hugging Face hub did not supply it" in done.stderr
-
-
-def test_a_second_process_reuses_the_compiled_steps(python, tmp_path):
-    env = {"XDG_CACHE_HOME": tmp_path, "JAX_COMPILATION_CACHE_DIR": None, "JAX_LOG_COMPILES": 1}
-    env["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = 0
-    first, second = (python("-m", "transom", "generate", "a b", "--model", MODEL, env=env) for _ in range(2))
-    assert (first.returncode, first.stdout) == (0, second.stdout)
-    assert [done.stderr.count("cache hit for 'jit_transom_step'") for done in (first, second)] == [0, 2]
-    assert list((tmp_path / "transom" / "xla").glob("jit_transom_step*"))

@@ -1,6 +1,9 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import jax
 import pytest
 
+from tests.engine.test_cli import MODEL
 from transom.engine.compile_cache import enable_compile_cache
 
 
@@ -25,3 +28,21 @@ def test_an_unwritable_folder_only_warns(tmp_path, monkeypatch, caplog):
     enable_compile_cache()
     assert jax.config.jax_compilation_cache_dir is None
     assert "is not writable" in caplog.text
+
+
+def test_later_processes_reuse_the_compiled_steps_and_survive_a_damaged_one(python, tmp_path):
+    env = {"XDG_CACHE_HOME": tmp_path, "JAX_COMPILATION_CACHE_DIR": None, "JAX_LOG_COMPILES": 1}
+    env |= {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": 0, "JAX_COMPILATION_CACHE_MAX_SIZE": 2**30}
+
+    def generate(_=None):
+        return python("-m", "transom", "generate", "a b", "--model", MODEL, env=env)
+
+    first = generate()
+    damaged, _ = sorted((tmp_path / "transom" / "xla").glob("jit_transom_step*-cache"))
+    damaged.write_bytes(damaged.read_bytes()[:100])
+    damaged.with_name(damaged.name.removesuffix("cache") + "atime").unlink()
+    with ThreadPoolExecutor() as threads:
+        later = list(threads.map(generate, range(2)))
+    assert [(done.returncode, done.stdout) for done in later] == [(0, first.stdout)] * 2
+    assert [done.stderr.count("cache hit for 'jit_transom_step'") for done in (first, *later)] == [0, 1, 1]
+    assert all("Error reading persistent compilation cache entry" in done.stderr for done in later)

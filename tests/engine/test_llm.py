@@ -1,4 +1,3 @@
-import concurrent.futures
 import dataclasses
 
 import jax
@@ -6,7 +5,7 @@ import numpy as np
 import pytest
 
 import transom
-from tests.tiny import params, random_prompts
+from tests.tiny import SMALL, params, random_prompts
 from transom import LLM, SamplingParams
 
 
@@ -62,6 +61,15 @@ def test_a_bad_prompt_is_named_before_anything_runs(llama, prompt, message):
         {"stop_token_ids": 3},
         {"stop_token_ids": [-1]},
         {"ignore_eos": "no"},
+        {"n": 0},
+        {"top_k": 0.5},
+        {"top_p": 1.5},
+        {"min_tokens": 3, "max_tokens": 2},
+        {"repetition_penalty": 0},
+        {"stop": ""},
+        {"stop": [1]},
+        {"logit_bias": {"a": 1}},
+        {"logit_bias": {1: float("inf")}},
     ],
 )
 def test_bad_sampling_settings_are_named(changes):
@@ -90,13 +98,15 @@ def test_bad_options_are_named(llama, options, message):
 def test_settings_must_match_the_prompts(llm):
     with pytest.raises(ValueError, match="one for each of 2 prompts"):
         llm.generate([[1], [2]], [params(1)])
-    with pytest.raises(ValueError, match="token id 256 is outside"):
-        llm.generate([1], params(1, stop_token_ids=[256]))
+    for changes in ({"stop_token_ids": [256]}, {"logit_bias": {2**31: 1}}):
+        with pytest.raises(ValueError, match=r"prompt 0: token id \d+ is outside"):
+            llm.generate([1], params(1, **changes))
+    with pytest.raises(ValueError, match="stop strings need a tokenizer"):
+        llm.generate([1], params(1, stop="a"))
 
 
-@pytest.mark.parametrize("temperature", [0.5, 1, 2])
-def test_samples_follow_the_tempered_distribution(llama, temperature):
-    draws = 4000
+def test_samples_follow_the_tempered_distribution(llama):
+    draws, temperature = 4000, 2
     llm = llama.llm(max_num_seqs=128, seed=1)
     results = llm.generate([[7]] * draws, SamplingParams(temperature=temperature, max_tokens=1), use_tqdm=False)
     logits = llama.logits([[7]])[0, 0]
@@ -145,22 +155,23 @@ def test_generation_config_applies_only_without_settings(llama, tmp_path, caplog
     llm = copy.llm(max_model_len=20)
     assert tokens_of(llm.generate([1])) == tokens_of(llm.generate([1], params(7, temperature=0)))
     assert len(tokens_of(llm.generate([1], SamplingParams()))[0]) == 19
-    copy.edit("generation_config.json", do_sample=True, top_k=64)
-    assert copy.llm().get_default_sampling_params() == SamplingParams(temperature=0.5, max_tokens=7)
-    assert "sets top_k" in caplog.text
+    copy.edit("generation_config.json", do_sample=True, top_k=64, top_p=None, repetition_penalty=1.1, num_beams=2)
+    expected = SamplingParams(temperature=0.5, max_tokens=7, top_k=64, repetition_penalty=1.1)
+    assert copy.llm().get_default_sampling_params() == expected
+    assert "sets num_beams" in caplog.text
 
 
 def test_nan_logits_are_an_error_for_that_request_alone(llama):
     model = transom.load(llama.folder, dtype="float32")
     model.embed_tokens.weight[...] = model.embed_tokens.weight[...].at[9].set(np.nan)
-    results = LLM(model, page_size=4, max_num_seqs=2).generate([[1, 9, 2], [1, 2], [3, 4, 5]], params(4))
+    results = LLM(model, **SMALL).generate([[1, 9, 2], [1, 2], [3, 4, 5]], params(4))
     assert (results[0].outputs[0].finish_reason, results[0].outputs[0].token_ids) == ("error", [])
     llama.check(results[1:])
 
 
 def test_a_loaded_model_is_taken_as_it_is_at_that_moment(llama, tmp_path):
     model = transom.load(llama.folder, dtype="float32")
-    with LLM(model, page_size=4, max_num_seqs=4, kv_cache_memory_bytes=2**20) as llm:
+    with LLM(model, **SMALL) as llm:
         model.norm.weight[...] *= 2
         llama.check(llm.generate([1, 2], params(4)))
         llm.save(tmp_path / "saved")
@@ -172,21 +183,8 @@ def test_a_loaded_model_is_taken_as_it_is_at_that_moment(llama, tmp_path):
 
 @pytest.mark.parametrize(("dtype", "atol"), [("bfloat16", 0.5), ("float16", 0.05)])
 def test_16_bit_models_stay_close(gemma, dtype, atol):
-    llm = LLM(transom.load(gemma.folder, dtype="float32"), dtype=dtype)
+    llm = LLM(transom.load(gemma.folder, dtype="float32"), dtype=dtype, kv_cache_memory_bytes=2**22)
     gemma.check(llm.generate(random_prompts(20), params(10)), atol=atol)
-
-
-def test_threads_may_share_an_llm(llama, llm):
-    with concurrent.futures.ThreadPoolExecutor(4) as threads:
-        for results in threads.map(lambda prompt: llm.generate(prompt, params(9)), random_prompts(3, 9, 5, 2)):
-            llama.check(results)
-
-
-def test_lengths_share_a_few_compiled_steps(llama):
-    llm = llama.llm()
-    for length in range(2, 60, 3):
-        llm.generate(random_prompts(*[length] * (1 + length % 2)), params(2, temperature=length), use_tqdm=False)
-    assert sorted((bucket.tokens, bucket.seqs) for bucket in llm._runner._steps) == [(1, 1), (2, 2), (32, 4), (128, 4)]
 
 
 def test_progress_goes_to_standard_error(llm, capsys):

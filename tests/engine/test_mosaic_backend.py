@@ -1,11 +1,18 @@
 """Whole models on the Mosaic kernel."""
 
+import functools
+
+import jax
 import numpy as np
 import pytest
 
+import transom
 from tests.engine.test_paging import around_launch, fill_free_pages
 from tests.tiny import GEMMA, Tiny, params, random_prompts
+from transom.engine import model_source, step
 from transom.engine.step_input import Bucket
+from transom.pallas_kernels import paged_attention
+from transom.pallas_kernels.dispatch import Choice
 
 MODELS = {
     "llama": {"head_dim": 64, "num_attention_heads": 6, "hidden_size": 96},
@@ -22,26 +29,48 @@ def tiny(request, tmp_path):
 @pytest.mark.parametrize(("dtype", "page_size", "atol"), [("bfloat16", 16, 0.15), ("float16", 64, 0.02)])
 def test_mosaic_generates_what_xla_does(tiny, dtype, page_size, atol):
     options = {"dtype": dtype, "page_size": page_size, "kv_cache_memory_bytes": 2**24}
-    llm, steps = tiny.llm(**options), set()
+    llm, steps = tiny.llm(**options, decode_steps=8, max_num_batched_tokens=32), set()
     assert llm.stats()["attention_backend"] == "mosaic"
 
     def poison(launch, batch):
         fill_free_pages(llm, np.nan)
-        steps.add(Bucket.holding(batch, llm._limits))
+        steps.add(Bucket.holding(batch, llm._runner._buckets))
         return launch(batch)
 
     around_launch(llm, poison)
     results = llm.generate(random_prompts(2, 31, 150), params(100))
     tiny.check(results, atol=atol)
-    assert {bucket.decode for bucket in steps} == {True, False}
+    assert {bucket.decode_steps for bucket in steps} >= {0, 8}
+
+    model, prompt = transom.load(tiny.folder, dtype=dtype), results[2].prompt_token_ids
+    run = functools.partial(transom.generate, max_new_tokens=60, attention_backend="mosaic", page_size=page_size)
+    out = jax.device_get(jax.jit(run)(model, np.array([prompt]), np.array([150]), key=jax.random.key(0)))
+    expected = tiny.logits([prompt + out.tokens[0].tolist()])[0, 149:-1].log_softmax(-1)[
+        range(60), out.tokens[0].tolist()
+    ]
+    np.testing.assert_allclose(out.logprobs[0], expected, rtol=0, atol=atol)
 
     # Near ties make the two backends' answers part, so XLA replays Mosaic's at a few points.
-    xla = tiny.llm(**options, attention_backend="xla")
+    xla = tiny.llm(**options, attention_backend="xla", enable_prefix_caching=False)
     for result in results:
         out = result.outputs[0]
-        for step in (1, 20, 64, 99):
-            [replay] = xla.generate(result.prompt_token_ids + out.token_ids[:step], params(1))
-            ours, theirs = out.top_logprobs[step], replay.outputs[0].top_logprobs[0]
+        for index in (1, 20, 64, 99):
+            [replay] = xla.generate(result.prompt_token_ids + out.token_ids[:index], params(1))
+            ours, theirs = out.top_logprobs[index], replay.outputs[0].top_logprobs[0]
             shared = ours.keys() & theirs.keys()
             assert len(shared) >= 15
             np.testing.assert_allclose([ours[t] for t in shared], [theirs[t] for t in shared], rtol=0, atol=atol)
+
+
+def test_a_mixed_step_joins_the_results_of_two_backends(gemma, monkeypatch):
+    """XLA stands in for the kernel, so that this runs anywhere."""
+    asked = set()
+
+    def attention(*args, backend, **options):
+        asked.add((backend, len(args)))
+        return paged_attention(*args, backend="xla", **options)
+
+    monkeypatch.setattr(step, "paged_attention", attention)
+    monkeypatch.setattr(model_source, "choose_decode_backend", lambda *_: Choice("stand-in", ""))
+    gemma.check(gemma.llm(chunk=8).generate(random_prompts(2, 1, 40), params(5)))
+    assert asked == {("stand-in", 5), ("xla", 6)}

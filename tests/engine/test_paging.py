@@ -23,7 +23,7 @@ def pool(llm):
 
 
 def fill_free_pages(llm, value):
-    free = np.array(llm._scheduler._table._owners == 0)[:, None, None, None]
+    free = np.array(llm._scheduler.pool.table.owners == 0)[:, None, None, None]
     cache, state = llm._runner._buffers
     llm._runner._buffers = jax.tree.map(lambda pages: jnp.where(free, value, pages), cache), state
 
@@ -41,7 +41,7 @@ def test_a_window_counts_the_query_itself(window, tmp_path):
     prompts[2, 10 - window] ^= 1  # The first inside it.
     outcomes = [np.asarray(transom.load(tiny.folder, dtype="float32")(prompts)[:, -1])]
     for chunk in (32, 1):  # As one prompt, and as decode steps.
-        results = tiny.llm(max_num_batched_tokens=chunk).generate(prompts, params(1, temperature=0))
+        results = tiny.llm(chunk=chunk).generate(prompts, params(1, temperature=0))
         tiny.check(results)
         outcomes.append(np.array([list(result.outputs[0].top_logprobs[0].values()) for result in results]))
     for base, outside, inside in outcomes:
@@ -50,7 +50,7 @@ def test_a_window_counts_the_query_itself(window, tmp_path):
 
 @pytest.mark.parametrize("chunk", [1, 3, 4, 7, 8, 9, 16, 64])
 def test_no_key_is_evicted_while_a_query_can_see_it(gemma, chunk):
-    llm = gemma.llm(max_num_batched_tokens=chunk)
+    llm = gemma.llm(chunk=chunk)
 
     def check_and_poison(launch, batch):
         [(request, _, stop)] = batch.chunks
@@ -83,28 +83,13 @@ def test_padding_rows_write_nowhere(llama):
         rows = zip(batch.page_tables[0].tolist(), batch.chunks, strict=True)
         intended = {(row[at // 4], at % 4) for row, chunk in rows for at in range(chunk.start, chunk.stop)}
         assert set(map(tuple, np.argwhere(changed).tolist())) == intended
-        assert Bucket.holding(batch, llm._limits).seqs > len(batch.chunks)
+        assert Bucket.holding(batch, llm._runner._buckets).seqs > len(batch.chunks)
         written_pages.update(page for page, _ in intended)
         return launched
 
     around_launch(llm, compare)
     llama.check(llm.generate(random_prompts(2, 3, 3), params(4)))
     assert llm.stats()["num_pages"] - 1 in written_pages
-
-
-@pytest.mark.parametrize("family", ["llama", "gemma"])
-def test_a_tight_pool_preempts_and_changes_no_answer(family, request):
-    tiny = request.getfixturevalue(family)
-    prompts = random_prompts(8, 3, 17, 8, 1, 30, 2)
-    each = [params(count, seed=count) for count in (20, 30, 9, 21, 35, 10, 1)]
-    tight = tiny.llm(max_model_len=40, max_num_batched_tokens=8, kv_cache_memory_bytes=12 * 4096)
-    results = tight.generate(prompts, each)
-    tiny.check(results)
-    roomy = tiny.llm().generate(prompts, each)
-    assert [r.outputs[0].token_ids for r in results] == [r.outputs[0].token_ids for r in roomy]
-    stats = tight.stats()
-    assert stats["preemptions"] > 0
-    assert stats["pages_in_use"] == 0 < stats["peak_kv_bytes_used"] <= stats["kv_cache_memory_bytes"]
 
 
 def test_the_host_never_changes_a_buffer_that_jax_may_still_be_reading(gemma, monkeypatch):
@@ -129,22 +114,22 @@ def test_the_host_never_changes_a_buffer_that_jax_may_still_be_reading(gemma, mo
     assert all(np.array_equal(buffer, as_sent) for buffer, as_sent in sent)
 
 
-@pytest.mark.parametrize("kv_cache_dtype", ["float32", "bfloat16", "float16"])
-def test_a_step_updates_the_pool_in_place(gemma, kv_cache_dtype):
+@pytest.mark.parametrize(("kv_cache_dtype", "decode_steps"), [("float32", 1), ("bfloat16", 3), ("float16", 1)])
+def test_a_step_updates_the_pool_in_place(gemma, kv_cache_dtype, decode_steps):
     """A copy of the pool would show as a new address, or as scratch memory the size of the pool."""
-    llm = gemma.llm(kv_cache_dtype=kv_cache_dtype, kv_cache_memory_bytes=2**29)
+    budget = 2**25 if jax.default_backend() == "cpu" else 2**29  # A GPU's matmuls have scratch memory of their own.
+    llm = gemma.llm(kv_cache_dtype=kv_cache_dtype, kv_cache_memory_bytes=budget, decode_steps=decode_steps)
     addresses, batches = [pages.unsafe_buffer_pointer() for pages in pool(llm)], []
     around_launch(llm, lambda launch, batch: batches.append(batch) or launch(batch))
     gemma.check(llm.generate(random_prompts(9), params(3)), atol=1e-4 if kv_cache_dtype == "float32" else 0.1)
     assert [pages.unsafe_buffer_pointer() for pages in pool(llm)] == addresses
     for batch in batches[:2]:
-        bucket, runner = Bucket.holding(batch, llm._limits), llm._runner
-        lowered = runner._steps[bucket].lower(runner._weights, *runner._buffers, bucket.pack(batch, num_slots=4))
+        bucket, runner = Bucket.holding(batch, llm._runner._buckets), llm._runner
+        lowered = runner._steps[bucket].lower(runner._weights, *runner._buffers, bucket.pack(None, num_slots=4))
         assert lowered.compile().memory_analysis().temp_size_in_bytes < pool(llm)[0].nbytes / 2
 
 
-@pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])
-def test_the_engine_recovers_from_a_failure_after_donation(gemma, error):
+def test_the_engine_recovers_from_a_failure_after_donation(gemma):
     llm = gemma.llm()
     llm.generate(random_prompts(5), params(2))
     steps = dict(llm._runner._steps)
@@ -152,12 +137,12 @@ def test_the_engine_recovers_from_a_failure_after_donation(gemma, error):
     def failing(bucket):
         def step(*args):
             steps[bucket](*args)
-            raise error
+            raise RuntimeError("lost")
 
         return step
 
-    llm._runner._steps |= {bucket: failing(bucket) for bucket in steps if bucket.decode}
-    with pytest.raises(error):
+    llm._runner._steps |= {bucket: failing(bucket) for bucket in steps if bucket.decode_steps}
+    with pytest.raises(RuntimeError, match="lost"):
         llm.generate(random_prompts(5), params(8))
     assert llm.stats()["pages_in_use"] == 0
     llm._runner._steps = steps

@@ -1,79 +1,161 @@
-"""The scheduler with a stand-in for the device, which stores token ids where keys would go."""
+"""The loop, the scheduler and the prefix index, over a stand-in for the device."""
+
+import copy
+import dataclasses
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import settings
 from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 
+from tests.engine.fake_device import FakeEngine, assert_no_page_is_lost, expected_answer
 from transom import SamplingParams
-from transom.engine.limits import Limits
-from transom.engine.loop import run_to_completion
-from transom.engine.request import Request, Sample
-from transom.engine.scheduler import Scheduler
-from transom.engine.step_input import FROM_STATE, Bucket
-from transom.kvcache.layout import KVLayout
+from transom.engine.loop import _Task
 
-MAX_LEN, PAGE_SIZE, STOP = 48, 4, 0
+TEXTS = np.random.default_rng(0).integers(1, 29, (3, 47)).tolist()
 
 
-def next_token(tokens, windows):
-    return hash(tuple(tuple(tokens[-window:] if window else tokens) for window in windows)) % 29
+def fixed(max_tokens, **changes):
+    return SamplingParams(max_tokens=max_tokens, ignore_eos=True, **changes)
 
 
-class FakeRunner:
-    def __init__(self, layout, limits):
-        self.layout, self.limits = layout, limits
-        self.pool = np.full((limits.num_pages, PAGE_SIZE), -1)
-        self.last_tokens = np.full(limits.max_num_seqs, -1)
+class Histories(RuleBasedStateMachine):
+    def __init__(self, windows, options):
+        super().__init__()
+        self.engine = FakeEngine(windows, **options)
+        self.weights, self.submitted, self.aborted = 0, [], set()
 
-    def launch(self, batch):
-        bucket = Bucket.holding(batch, self.limits)
-        step = bucket.unpack(bucket.pack(batch, num_slots=self.limits.max_num_seqs))
-        assert bucket.tokens <= self.limits.max_num_batched_tokens
-        samples = []
-        for row, slot in enumerate(step.slots[: len(batch.chunks)]):
-            new = step.tokens[step.cu_q_lens[row] : step.cu_q_lens[row + 1]]
-            seen = []
-            for group, window in enumerate(self.layout.windows):
-                positions = np.arange(step.kv_lens[group, row])
-                places = step.page_tables[group][row, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
-                self.pool.flat[places[-len(new) :]] = np.where(new == FROM_STATE, self.last_tokens[slot], new)
-                seen.append(tuple(self.pool.flat[places[-(window or MAX_LEN) :]].tolist()))
-            self.last_tokens[slot] = token = hash(tuple(seen)) % 29
-            samples.append(Sample(token, 0.0))
-        return type("Launch", (), {"batch": batch, "read": lambda self: samples})()
+    @rule(text=st.sampled_from(TEXTS), length=st.integers(1, 47), new=st.integers(1, 48), n=st.sampled_from([1, 2, 5]))
+    def add(self, text, length, new, n):
+        future = self.engine.submit(text[:length], SamplingParams(max_tokens=new, n=n))
+        answer = expected_answer(self.weights, text[:length], min(length + new, 48), self.engine.layout.windows)
+        self.submitted.append((future, answer))
 
-    def reset(self):
-        pass
+    @rule(count=st.integers(1, 12))
+    def step(self, count):
+        for _ in range(count):
+            self.engine.loop.turn()
+
+    @precondition(lambda self: self.submitted)
+    @rule(back=st.integers(0, 3))
+    def abort(self, back):
+        future, _ = self.submitted[max(len(self.submitted) - 1 - back, 0)]
+        self.engine.loop.abort(future)
+        self.aborted.add(future)
+
+    @rule(seed=st.integers(0, 99))
+    def evict(self, seed):
+        prefixes = self.engine.scheduler.pool.prefixes
+        prefixes.evict(99, np.random.default_rng(seed).random(len(prefixes.cached)) < 0.3)
+
+    @rule()
+    def update_weights(self):
+        def update(weights=self.weights + 1):
+            self.engine.scheduler.pool.forget_prefixes()
+            self.engine.runner.weights = weights
+
+        self.weights += 1
+        self.engine.loop.submit([_Task(update)])
+
+    @invariant()
+    def no_page_is_lost(self):
+        pool = copy.copy(self.engine.scheduler.pool)  # The check flushes, which must not help the real one.
+        vars(pool).update({name: copy.deepcopy(getattr(pool, name)) for name in ("table", "prefixes", "_changes")})
+        assert_no_page_is_lost(pool)
+
+    def teardown(self):
+        self.engine.drain()
+        assert self.engine.scheduler.pool.pages_in_use == 0
+        assert_no_page_is_lost(self.engine.scheduler.pool)
+        for future, answer in self.submitted:
+            for out in future.result(0).outputs:
+                cut = future in self.aborted and out.finish_reason == "abort"
+                assert out.token_ids == (answer[: len(out.token_ids)] if cut else answer)
 
 
-@pytest.mark.parametrize(("windows", "chunk"), [((None,), 5), ((3, 9, None), 2), ((8,), 16), ((6, None), 64)])
-@settings(max_examples=25)
-@given(sizes=st.lists(st.tuples(st.integers(1, MAX_LEN - 1), st.integers(1, MAX_LEN)), min_size=1, max_size=9))
-def test_every_request_ends_right_in_the_smallest_pool_that_start_up_accepts(windows, chunk, sizes):
-    layout = KVLayout.plan(windows, page_size=PAGE_SIZE, kv_heads=1, head_dim=1, dtype=np.float32)
-    num_pages = layout.sequence_pages(MAX_LEN, 2 * chunk)
-    limits = Limits(max_model_len=MAX_LEN, max_num_seqs=4, max_num_batched_tokens=chunk, num_pages=num_pages)
-    rng = np.random.default_rng(0)
-    requests = [
-        Request(
-            tokens=rng.integers(1, 29, length).tolist(),
-            params=SamplingParams(),
-            max_len=min(MAX_LEN, length + new),
-            stop_ids=frozenset([STOP]),
-            key=np.zeros(2, np.uint32),
-        )
-        for length, new in sizes
-    ]
-    scheduler, finished, turns = Scheduler(layout, limits), [], iter(range(5000))
-    schedule = scheduler.schedule
-    scheduler.schedule = lambda: (next(turns), schedule())[1]  # A livelock fails rather than hangs.
-    run_to_completion(scheduler, FakeRunner(layout, limits), requests, finished.extend)
+@pytest.mark.parametrize(
+    ("windows", "options"),
+    [
+        ((None,), {"chunk": 5, "steps": 4}),
+        ((3, 9, None), {"chunk": 2}),
+        ((8,), {"chunk": 16, "steps": 8, "caching": False}),
+        ((6, None), {"chunk": 64, "steps": 3, "pages": 50}),
+    ],
+)
+def test_any_history_loses_no_page_and_ends_every_request_rightly(windows, options):
+    run_state_machine_as_test(
+        lambda: Histories(windows, options), settings=settings(max_examples=30, stateful_step_count=25)
+    )
 
-    assert sorted(map(id, finished)) == sorted(map(id, requests))
-    assert scheduler.pages_in_use == 0
-    for request in requests:
-        expected = request.prompt_ids
-        while len(expected) < request.max_len and expected[-1] != STOP:
-            expected.append(next_token(expected, windows))
-        assert request.tokens == expected
+
+def test_a_windowed_model_does_not_stall_in_the_smallest_pool():
+    engine = FakeEngine((8,), chunk=16, max_len=200)
+    prompts = [(TEXTS[0] * 5)[:199]] * 2 + [[1, 2, 3]]
+    futures = [engine.submit(prompt, fixed(1)) for prompt in prompts]
+    idle = 0
+    while not all(future.done() for future in futures):
+        before = len(engine.runner.batches), engine.loop._unread
+        engine.loop.turn()
+        idle += before == (len(engine.runner.batches), None)
+        assert idle <= engine.scheduler.preemptions < 5  # Every other turn launches a step or reads one.
+    for future, prompt in zip(futures, prompts, strict=True):
+        assert future.result().outputs[0].token_ids == expected_answer(0, prompt, len(prompt) + 1, (8,))
+
+
+def test_prompts_share_steps_with_decoding_under_the_budget():
+    engine = FakeEngine(chunk=8, pages=99)
+    engine.submit([1, 2], fixed(20))
+    engine.loop.turn()
+    engine.submit(TEXTS[0][:20], fixed(2))
+    engine.drain()
+    sizes = [[chunk.size for chunk in batch.chunks] for batch in engine.runner.batches]
+    assert sizes[:6] == [[2], [1, 7], [1, 7], [1, 6], [1, 1], [1]]
+
+
+def test_a_call_runs_several_steps_only_when_nothing_waits():
+    engine = FakeEngine(steps=8, slots=1, pages=99)
+    for prompt in ([1, 2], [3, 4]):
+        engine.submit(prompt, fixed(19))
+    engine.drain()
+    assert [batch.steps for batch in engine.runner.batches] == [1] * 19 + [1, 8, 8, 1, 1]
+
+
+def test_a_step_is_launched_before_the_last_one_is_read():
+    engine, events = FakeEngine(), []
+    launch = engine.runner.launch
+
+    def noting(batch):
+        launched = launch(batch)
+        read, launched.read = launched.read, lambda: events.append("read") or read()
+        events.append("launch")
+        return launched
+
+    engine.runner.launch = noting
+    engine.run([1, 2], fixed(3))
+    assert events == ["launch", "launch", "read", "launch", "read", "read"]
+
+
+def test_the_least_recently_used_prefix_is_evicted_from_its_end():
+    engine = FakeEngine(max_len=16, pages=7)
+    first, second, third = (text[:13] for text in TEXTS)
+    cached = [engine.run(prompt, fixed(1)).num_cached_tokens for prompt in (first, second, first, third[:9])]
+    assert cached == [0, 0, 12, 0]
+    assert [engine.run(prompt, fixed(1)).num_cached_tokens for prompt in (first, second)] == [12, 4]
+
+
+@pytest.mark.parametrize("caching", [True, False])
+def test_answers_to_one_prompt_compute_and_store_it_once(caching):
+    engine = FakeEngine((8, None), pages=99, caching=caching)
+    result = engine.run(TEXTS[0][:42], fixed(2, n=4))
+    assert sum(chunk.size for batch in engine.runner.batches for chunk in batch.chunks) == 42 + 3 + 4
+    assert engine.scheduler.peak_pages < 2 * 11
+    assert [dataclasses.replace(out, index=0) for out in result.outputs] == result.outputs[:1] * 4
+    assert engine.run(TEXTS[0][:42], fixed(2)).num_cached_tokens == 41 * caching
+
+
+def test_a_system_prompt_is_computed_once_even_within_one_call():
+    engine = FakeEngine((8, None), chunk=64, pages=99)
+    futures = [engine.submit(TEXTS[0][:24] + [i] * 3, fixed(2)) for i in range(1, 7)]
+    engine.drain()
+    assert [future.result().num_cached_tokens for future in futures] == [0] + [24] * 5

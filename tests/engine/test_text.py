@@ -173,7 +173,7 @@ def test_every_end_of_sequence_id_stops_unless_ignored(chatty, generation_config
         for ignore in (True, False)
     )
     met = set()
-    for whole, result in zip(ignoring, heeding, strict=True):
+    for seed, (whole, result) in enumerate(zip(ignoring, heeding, strict=True)):
         ids, out = whole.outputs[0].token_ids, result.outputs[0]
         assert len(ids) == 60
         end = next((i for i, token in enumerate(ids) if token in ends), None)
@@ -181,6 +181,7 @@ def test_every_end_of_sequence_id_stops_unless_ignored(chatty, generation_config
             assert (out.token_ids, out.finish_reason) == (ids, "length")
         else:
             assert (out.token_ids, out.finish_reason, out.stop_reason) == (ids[: end + 1], "stop", ids[end])
-            assert out.text == llm.get_tokenizer().decode_continuation([5], ids[:end], True)
+            shorter = params(end + 1, temperature=1e6, seed=seed, ignore_eos=False, include_stop_str_in_output=True)
+            assert llm.generate([5], shorter)[0].outputs[0].text == out.text + {2: "", 7: "c"}[ids[end]]
             met.add(ids[end])
     assert met == ends

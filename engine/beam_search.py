@@ -1,0 +1,86 @@
+"""Beam search, as rounds of one-token requests that find their parents' pages in the prefix index."""
+
+import dataclasses
+from typing import NamedTuple
+
+from transom.engine.jobs import Job, Prompt, completion_output
+from transom.engine.outputs import FinishReason, RequestOutput
+from transom.engine.request import Request, Sample
+from transom.engine.tokenizer import Tokenizer
+
+
+class _Beam(NamedTuple):
+    logprob: float
+    samples: list[Sample]
+    finish_reason: FinishReason | None = None
+
+
+class BeamSearch(Job):
+    """It ranks and stops as transformers does with `early_stopping=False`."""
+
+    def __init__(
+        self, prompt: Prompt, template: Request, tokenizer: Tokenizer | None, *, width: int, length_penalty: float
+    ) -> None:
+        """`template` is a request for the prompt, with the limits and stop tokens of the whole search."""
+        self._prompt = prompt
+        self._template = template
+        self._tokenizer = tokenizer
+        self._width = width
+        self._length_penalty = length_penalty
+        self._beams = [_Beam(0.0, [])]
+        self._ended: list[_Beam] = []
+        super().__init__(self._next_round())
+        self._first = self.requests[0]
+
+    def advance(self, request: Request) -> list[Request]:
+        reasons = {each.finish_reason for each in self.requests}
+        if None in reasons or not self._beams:
+            return []
+        if failures := reasons - {"length"}:
+            self._ended = [beam._replace(finish_reason=min(filter(None, failures))) for beam in self._beams]
+            self._beams = []
+            return []
+        candidates = [
+            (beam.logprob + logprob, Sample(token, logprob), beam)
+            for beam, each in zip(self._beams, self.requests, strict=True)
+            for token, logprob in (each.samples[0].top_logprobs or {}).items()
+        ]
+        at_limit = len(request.tokens) >= self._template.max_len
+        self._beams = []
+        for rank, (logprob, sample, parent) in enumerate(sorted(candidates, key=lambda each: -each[0])):
+            stops = sample.token in self._template.stop_ids
+            if not (stops or at_limit) and len(self._beams) < self._width:
+                self._beams.append(_Beam(logprob, [*parent.samples, sample]))
+            elif rank < self._width:
+                self._ended.append(_Beam(logprob, [*parent.samples, sample], "stop" if stops else "length"))
+        self._ended = sorted(self._ended, key=self._score, reverse=True)[: self._width]
+        full = len(self._ended) == self._width
+        if full and self._beams and self._score(self._beams[0]) <= self._score(self._ended[-1]):
+            self._beams = []
+        self.requests = self._next_round()
+        return self.requests
+
+    def result(self) -> RequestOutput:
+        outputs = []
+        for index, beam in enumerate(self._ended):
+            request = dataclasses.replace(self._template, tokens=list(self._prompt.ids), samples=beam.samples)
+            request.tokens += [sample.token for sample in beam.samples]
+            request.finish_reason = beam.finish_reason
+            request.stop_reason = request.tokens[-1] if beam.finish_reason == "stop" else None
+            outputs.append(completion_output(index, request, self._tokenizer))
+        return RequestOutput(
+            prompt=self._prompt.text,
+            prompt_token_ids=self._prompt.ids,
+            outputs=outputs,
+            num_cached_tokens=self._first.num_cached or 0,
+        )
+
+    def _score(self, beam: _Beam) -> float:
+        return beam.logprob / len(beam.samples) ** self._length_penalty
+
+    def _next_round(self) -> list[Request]:
+        template = self._template
+        prefixes = [self._prompt.ids + [sample.token for sample in beam.samples] for beam in self._beams]
+        # With this many candidates, a beam has `width` left even if the stop tokens are among them.
+        shared = {"params": template.params, "salt": template.salt, "num_top": self._width + len(template.stop_ids)}
+        return [Request(tokens=ids, max_len=len(ids) + 1, branch=len(ids), **shared) for ids in prefixes]  # type: ignore[arg-type]

@@ -1,0 +1,209 @@
+"""Generation as a JAX function: the step, block table and kernels of `LLM`, with loops in place of its scheduler."""
+
+import functools
+import numbers
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike
+
+from transom.engine import generation_config, model_source
+from transom.engine.checks import check_int, check_token_ids
+from transom.engine.sampling import Samples, Settings, is_processed
+from transom.engine.sampling_params import SamplingParams
+from transom.engine.step import Cache, DecodeState, StepConfig, allocate_cache, step
+from transom.engine.step_input import StepInput
+from transom.kvcache import BlockTable
+from transom.kvcache.pages import token_positions
+from transom.models import CausalLM
+from transom.models.files import SideFiles
+from transom.pallas_kernels import dispatch
+
+_PREFILL_TOKENS = 2048  # In one step, over all rows.
+_MIN_CHUNK = 16
+
+
+class Generation(NamedTuple):
+    """What `transom.generate` returns. Each row holds its new tokens, the stopping one included, and then zeros."""
+
+    tokens: jax.Array  # [batch, max_new_tokens] int32
+    logprobs: jax.Array  # [batch, max_new_tokens] float32
+    lengths: jax.Array  # [batch] int32
+
+
+def generate(
+    model: CausalLM,
+    tokens: ArrayLike,
+    lengths: ArrayLike,
+    *,
+    max_new_tokens: int,
+    key: jax.Array | None = None,
+    temperature: ArrayLike = 1.0,
+    top_k: ArrayLike = 0,
+    top_p: ArrayLike = 1.0,
+    stop_token_ids: Sequence[int] | None = None,
+    ignore_eos: bool = False,
+    logprobs_mode: str = "raw_logprobs",
+    kv_cache_dtype: str | None = None,
+    page_size: int = 64,
+    attention_backend: str = "auto",
+) -> Generation:
+    """Continues each row of `tokens`, with no call to the host. It works inside `jax.jit`, and has no gradient.
+
+    A row ends at a stop token, at the model's `max_len`, or with a log-probability of NaN if its
+    logits were not finite. The loop ends when all rows have.
+
+    Args:
+        model: From `transom.load`.
+        tokens: `[batch, width]`, padded on the right.
+        lengths: `[batch]`. A row of length 0 is padding and yields nothing. A length outside 0 to `width`
+            is an error, or yields nothing too where it is traced.
+        max_new_tokens: The width of the result.
+        key: A JAX random key. It may be left out if `temperature` is the number 0.
+        temperature: As in `SamplingParams`. It, `top_k` and `top_p` may be traced, and one value or `[batch]`.
+        top_k: As in `SamplingParams`.
+        top_p: As in `SamplingParams`.
+        stop_token_ids: As in `SamplingParams`.
+        ignore_eos: As in `SamplingParams`.
+        logprobs_mode: As for `LLM`.
+        kv_cache_dtype: As for `LLM`.
+        page_size: As for `LLM`.
+        attention_backend: As for `LLM`.
+    """
+    if not isinstance(model, CausalLM):
+        raise ValueError(f"model must come from transom.load, got {type(model).__name__}")
+    tokens, lengths = _check_prompts(model, tokens, lengths)
+    given: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
+    params = SamplingParams(stop_token_ids=stop_token_ids, ignore_eos=ignore_eos)
+    columns = {name: _per_row(name, value, len(tokens)) for name, value in given.items()}
+    if key is None and not (isinstance(temperature, numbers.Real) and temperature == 0):
+        raise ValueError("sampling needs a key: pass one, or temperature=0")
+    stop_ids = set(check_token_ids(params.stop_token_ids or (), model.vocab_size))
+    layout = model_source.plan_layout(model, page_size=page_size, kv_cache_dtype=kv_cache_dtype)
+    choice = model_source.choose_decode_backend(attention_backend, model, layout, dispatch.default_device())
+    return _generate(
+        lax.stop_gradient(model),
+        tokens,
+        lengths,
+        jax.random.bits(jax.random.key(0) if key is None else key, (len(tokens), 2), jnp.uint32),
+        lax.stop_gradient(Settings(**columns)),
+        config=StepConfig(layout=layout, backend=choice.backend, processed=is_processed(logprobs_mode)),
+        max_new_tokens=check_int("max_new_tokens", max_new_tokens, 1, 2**30),
+        stop_ids=tuple(sorted(stop_ids if ignore_eos else stop_ids | _eos_ids(model.side_files))),
+    )
+
+
+@functools.lru_cache(maxsize=4)
+def _eos_ids(files: SideFiles) -> frozenset[int]:
+    return generation_config.eos_token_ids(files, generation_config.open_tokenizer(files))
+
+
+def _concrete(value: Any) -> np.ndarray | None:
+    return None if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)) else np.asarray(value)
+
+
+def _per_row(name: str, value: Any, batch: int) -> jax.Array:
+    if (known := _concrete(value)) is not None:
+        for each in set(known.reshape(-1).tolist()):
+            SamplingParams(**{name: each})
+    column = jnp.asarray(value, jnp.float32)
+    if column.shape not in ((), (batch,)):
+        raise ValueError(f"{name} must be one value or one for each of {batch} rows, got shape {column.shape}")
+    return column
+
+
+def _check_prompts(model: CausalLM, tokens: Any, lengths: Any) -> tuple[jax.Array, jax.Array]:
+    known_tokens, known_lengths = _concrete(tokens), _concrete(lengths)
+    tokens, lengths = jnp.asarray(tokens), jnp.asarray(lengths)
+    if tokens.ndim != 2 or tokens.size == 0 or not jnp.issubdtype(tokens.dtype, jnp.integer):
+        raise ValueError(f"tokens must be integers of shape [batch, width], got {tokens.dtype}{list(tokens.shape)}")
+    batch, width = tokens.shape
+    if lengths.shape != (batch,) or not jnp.issubdtype(lengths.dtype, jnp.integer):
+        raise ValueError(f"lengths must be {batch} integers, one per row, got {lengths.dtype}{list(lengths.shape)}")
+    for row, length in enumerate(() if known_lengths is None else known_lengths.tolist()):
+        check_int(f"lengths[{row}]", length, 0, min(width, model.max_len - 1))
+        if known_tokens is not None:
+            check_token_ids(known_tokens[row, :length], model.vocab_size)
+    return tokens.astype(jnp.int32), lengths.astype(jnp.int32)
+
+
+@functools.partial(jax.jit, static_argnames=("config", "max_new_tokens", "stop_ids"))
+def _generate(
+    model: CausalLM,
+    tokens: jax.Array,
+    lengths: jax.Array,
+    keys: jax.Array,
+    settings: Settings,
+    *,
+    config: StepConfig,
+    max_new_tokens: int,
+    stop_ids: tuple[int, ...],
+) -> Generation:
+    (batch, width), layout = tokens.shape, config.layout
+    rows = jnp.arange(batch, dtype=jnp.int32)
+    lengths = jnp.where((lengths > 0) & (lengths <= min(width, model.max_len - 1)), lengths, 0)
+    tokens = jnp.where(tokens < 0, model.vocab_size, tokens)  # Still a bad id, and not taken for FROM_STATE.
+    max_len = min(width + max_new_tokens, model.max_len)
+    # Prompts go in chunks, so that a sliding layer never needs pages for a whole one.
+    chunk = min(width, max(_PREFILL_TOKENS // batch, _MIN_CHUNK))
+    num_pages = batch * layout.sequence_pages(max_len, chunk)
+    sizes: dict[str, Any] = {"num_pages": num_pages, "page_size": layout.page_size, "max_len": max_len}
+    table = BlockTable.create(**sizes, num_slots=batch, windows=layout.windows, max_uncommitted=chunk)
+    cache = allocate_cache(layout, num_pages, dispatch.default_device().platform)
+    matrix = jnp.stack([jnp.broadcast_to(jnp.asarray(column, jnp.float32), batch) for column in settings])
+
+    def feed(
+        cache: Cache, table: BlockTable, ids: jax.Array, counts: jax.Array, decode: bool
+    ) -> tuple[Cache, BlockTable, Samples]:
+        table, _ = table.reserve(counts)  # The pool has room for every row's worst case.
+        groups = range(len(layout.windows))
+        inputs = StepInput(
+            tokens=ids,
+            cu_q_lens=_bounds(counts),
+            slots=rows,
+            lengths=jnp.where(counts > 0, table.lengths, 0),
+            counted=None,
+            settings=matrix,
+            keys=keys,
+            kv_lens=[jnp.where(counts > 0, table.kv_lens(group), 0) for group in groups],
+            page_tables=[table.page_table(group) for group in groups],
+        )
+        cache, _, output = step(model, cache, DecodeState(rows, None), inputs, config=config, decode=decode)
+        return cache, table.commit(counts), output.samples
+
+    def write(out: Generation, samples: Samples, where: jax.Array) -> Generation:
+        at = rows, jnp.where(where, out.lengths, max_new_tokens)
+        new = out.tokens.at[at].set(samples.tokens, mode="drop"), out.logprobs.at[at].set(samples.logprobs, mode="drop")
+        return Generation(*new, out.lengths + where.astype(jnp.int32))
+
+    def prefill(carry: tuple[Cache, BlockTable, Generation]) -> tuple[Cache, BlockTable, Generation]:
+        cache, table, out = carry
+        counts = jnp.minimum(lengths - table.lengths, chunk)
+        seq, position = token_positions(batch * chunk, table.lengths + counts, _bounds(counts))
+        cache, table, samples = feed(cache, table, jnp.where(position < 0, 0, tokens[seq, position]), counts, False)
+        return cache, table, write(out, samples, (counts > 0) & (table.lengths == lengths))
+
+    def latest(out: Generation) -> tuple[jax.Array, jax.Array]:
+        """Each row's last token, and whether the row goes on."""
+        token, logprob = out.tokens[rows, out.lengths - 1], out.logprobs[rows, out.lengths - 1]
+        stopped = jnp.isin(token, jnp.array(stop_ids, jnp.int32)) | jnp.isnan(logprob)
+        return token, ~stopped & (lengths > 0) & (out.lengths < max_new_tokens) & (lengths + out.lengths < max_len)
+
+    def decode(carry: tuple[Cache, BlockTable, Generation]) -> tuple[Cache, BlockTable, Generation]:
+        cache, table, out = carry
+        token, live = latest(out)
+        cache, table, samples = feed(cache, table, token, live.astype(jnp.int32), True)
+        return cache, table, write(out, samples, live)
+
+    shape = batch, max_new_tokens
+    out = Generation(jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.float32), jnp.zeros(batch, jnp.int32))
+    carry = lax.while_loop(lambda carry: (carry[1].lengths < lengths).any(), prefill, (cache, table, out))
+    return lax.while_loop(lambda carry: latest(carry[2])[1].any(), decode, carry)[2]
+
+
+def _bounds(counts: jax.Array) -> jax.Array:
+    return jnp.cumulative_sum(counts, include_initial=True)

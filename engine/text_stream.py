@@ -1,0 +1,68 @@
+"""An answer's text, built as its tokens arrive, and cut at a stop string."""
+
+from collections.abc import Sequence
+
+from transom.engine.sampling_params import SamplingParams
+from transom.engine.tokenizer import CONTEXT_TOKENS, INCOMPLETE, Tokenizer
+
+_MAX_PENDING = 32
+_CHARACTER_TOKENS = 4  # The most that one character can span.
+
+
+class TextStream:
+    """Each token costs the same, however long the answer. Text is shown once nothing can take it back."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt_ids: Sequence[int], params: SamplingParams) -> None:
+        self._tokenizer = tokenizer
+        self._params = params
+        self._stops = tuple(params.stop or ())
+        self._context = list(prompt_ids[-CONTEXT_TOKENS:])
+        self._pending: list[int] = []  # Tokens whose text ends inside a character.
+        self._used = 0  # Characters of that text that are held or shown already.
+        self._held = ""  # It may be the start of a stop string.
+        self.shown: list[str] = []
+
+    def add(self, token: int, *, may_stop: bool) -> str | None:
+        """Returns the stop string that this token completes, if any. Nothing may be added after that."""
+        known = len(self._held)
+        text = self._held + self._settle(token)
+        found = [(text.find(stop, max(known + 1 - len(stop), 0)), stop) for stop in self._stops if may_stop]
+        if ends := [(start + len(stop), start, stop) for start, stop in found if start >= 0]:
+            end, start, stop = min(ends)
+            self._held, self._pending = text[: end if self._params.include_stop_str_in_output else start], []
+            return stop
+        open_ends = (i for i in range(len(text)) if any(stop.startswith(text[i:]) for stop in self._stops))
+        safe = next(open_ends, len(text))
+        self.shown.append(text[:safe])
+        self._held = text[safe:]
+        return None
+
+    def finish(self, last_ids: Sequence[int] = ()) -> None:
+        """Shows what was held back, and then `last_ids`, which are not searched for stop strings."""
+        if not self._pending and INCOMPLETE not in (text := self._decode(self._context, last_ids)):
+            self.shown.append(self._held + text)
+        else:  # A decoder may let one bad byte spoil its neighbours, so those go one by one, as in a stream.
+            self.shown += [self._held, *map(self._settle, last_ids)]
+            self.shown.append(self._decode(self._context, self._pending)[self._used :])
+        self._held, self._pending = "", []
+
+    def _decode(self, context: Sequence[int], ids: Sequence[int]) -> str:
+        return self._tokenizer.decode_continuation(context, ids, self._params.skip_special_tokens) if ids else ""
+
+    def _settle(self, token: int) -> str:
+        """The characters that `token` completes."""
+        if not self._tokenizer.decode([token] * 2, skip_special_tokens=self._params.skip_special_tokens):
+            return ""  # Twice, since a decoder may strip one leading space. It has no text, and is no use as context.
+        pending = self._pending = [*self._pending, token]
+        text = self._decode(self._context, pending)
+        done, length = 0, 0
+        if not text.endswith(INCOMPLETE):
+            done, length = len(pending), len(text)
+        elif len(pending) > _MAX_PENDING:  # Bytes that never form a character must not pile up.
+            head, tail = pending[:-_CHARACTER_TOKENS], pending[-_CHARACTER_TOKENS:]
+            if (before := self._decode(self._context, head)) + self._decode(head, tail) == text:
+                done, length = len(head), len(before)
+        settled = max(length, len(text.rstrip(INCOMPLETE)), self._used)
+        new, self._used = text[self._used : settled], settled - length
+        self._context, self._pending = [*self._context, *pending[:done]][-CONTEXT_TOKENS:], pending[done:]
+        return new

@@ -1,0 +1,111 @@
+"""A stand-in for the runner, whose keys are hashes of all that a token saw. Any wrong page changes the answer."""
+
+import types
+
+import numpy as np
+
+from transom.engine.intake import Intake
+from transom.engine.limits import Limits
+from transom.engine.loop import Loop
+from transom.engine.request import Sample
+from transom.engine.scheduler import Scheduler
+from transom.engine.step_input import FROM_STATE, Bucket
+from transom.kvcache.layout import KVLayout
+
+PAGE_SIZE, VOCAB, EOS = 4, 29, 0
+
+
+def key_of(weights, token, seen):
+    return hash((weights, token, *map(tuple, seen)))
+
+
+def expected_answer(weights, prompt, max_len, windows):
+    tokens, keys = list(prompt), []
+    while len(tokens) < max_len and (len(tokens) == len(prompt) or tokens[-1] != EOS):
+        for token in tokens[len(keys) :]:
+            keys.append(key_of(weights, token, [keys[max(len(keys) - (w or 10**9) + 1, 0) :] for w in windows]))
+        tokens.append(keys[-1] % VOCAB)
+    return tokens[len(prompt) :]
+
+
+class FakeRunner:
+    def __init__(self, layout, limits):
+        self.layout, self.limits, self.buckets = layout, limits, Bucket.all(layout, limits)
+        self.pool = np.full((limits.num_pages, PAGE_SIZE), -1)
+        self.last_tokens = np.full(limits.max_num_seqs, -1)
+        self.weights, self.batches = 0, []
+
+    def launch(self, batch):
+        self.batches.append(batch)
+        bucket = Bucket.holding(batch, self.buckets)
+        step = bucket.unpack(bucket.pack(batch, num_slots=self.limits.max_num_seqs))
+        assert bucket.tokens <= self.limits.max_num_batched_tokens
+        self.pool[batch.copies[1]] = self.pool[batch.copies[0]]
+        results = []
+        for row, slot in enumerate(step.slots[: len(batch.chunks)]):
+            start, stop = step.cu_q_lens[row : row + 2]
+            tokens = step.tokens[start:stop].tolist()
+            if bucket.decode_steps:
+                tokens = [int(step.tokens[row])] + [FROM_STATE] * (stop - start - 1)
+            samples = [self.feed(step, row, slot, token, len(tokens) - i) for i, token in enumerate(tokens)]
+            results.append(samples if bucket.decode_steps else samples[-1:])
+        return types.SimpleNamespace(batch=batch, read=lambda: results, compiled=False)
+
+    def feed(self, step, row, slot, token, from_end):
+        places = []
+        for group, window in enumerate(self.layout.windows):
+            position = step.kv_lens[group, row] - from_end
+            positions = np.arange(max(position - window + 1, 0) if window else 0, position + 1)
+            places.append(step.page_tables[group][row, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE)
+        token = int(self.last_tokens[slot]) if token == FROM_STATE else token
+        key = key_of(self.weights, token, [self.pool.flat[each[:-1]].tolist() for each in places])
+        self.pool.flat[[each[-1] for each in places]] = key
+        self.last_tokens[slot] = key % VOCAB
+        return Sample(key % VOCAB, 0.0)
+
+    def free_pool(self):
+        self.pool[...] = -1
+
+
+class FakeEngine:
+    """The real intake, loop and scheduler, turned by hand. The default pool is the smallest that start-up accepts."""
+
+    def __init__(self, windows=(None,), *, chunk=16, steps=1, slots=4, max_len=48, pages=None, caching=True):
+        self.layout = KVLayout.plan(windows, page_size=PAGE_SIZE, kv_heads=1, head_dim=1, dtype=np.float32)
+        pages = pages or self.layout.sequence_pages(max_len, 2 * chunk)
+        self.limits = Limits(
+            max_model_len=max_len, max_num_seqs=slots, max_num_batched_tokens=chunk, num_pages=pages, decode_steps=steps
+        )
+        self.scheduler, self.runner = Scheduler(self.layout, self.limits), FakeRunner(self.layout, self.limits)
+        self.loop = Loop(self.scheduler, self.runner)
+        self.loop._wake = lambda: None
+        self.intake = Intake(
+            None, vocab_size=VOCAB, max_model_len=max_len, eos_ids=frozenset([EOS]), seed=0, prefix_caching=caching
+        )
+
+    def submit(self, prompt, params):
+        job = self.intake.completion(self.intake.read_prompt(prompt), params)
+        self.loop.submit([job])
+        return job.future
+
+    def drain(self, turns=5000):
+        """A livelock fails rather than hangs."""
+        for _ in range(turns):
+            self.loop.turn()
+            if not (self.loop._inbox or self.scheduler.busy):
+                return
+        raise AssertionError("the requests did not end")
+
+    def run(self, prompt, params):
+        future = self.submit(prompt, params)
+        self.drain()
+        return future.result(0)
+
+
+def assert_no_page_is_lost(pool):
+    """Each page's owners are exactly the rows that list it, and the prefix index."""
+    pool.flush()
+    rows = np.concatenate([np.ravel(pool.table.page_table(group)) for group in range(len(pool.table.windows))])
+    expected = np.bincount(rows[rows >= 0], minlength=pool.table.num_pages) + pool.prefixes.cached
+    np.testing.assert_array_equal(pool.table.owners, expected)
+    assert pool.pages_in_use == len(set(rows[rows >= 0].tolist()))

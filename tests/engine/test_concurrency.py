@@ -1,0 +1,116 @@
+"""Futures, streams, threads and the ends of things."""
+
+import concurrent.futures
+import gc
+import signal
+import threading
+
+import pytest
+
+from tests.engine.test_cli import MODEL
+from tests.engine.test_paging import around_launch
+from tests.engine.test_prefixes import assert_clean
+from tests.tiny import params, random_prompts
+
+
+@pytest.fixture
+def llm(gemma):
+    with gemma.llm() as llm:
+        yield llm
+
+
+def test_calls_from_several_threads_share_batches(gemma, llm):
+    sizes, arrived, submit = [], threading.Barrier(5), llm._loop.submit
+    around_launch(llm, lambda launch, batch: sizes.append(len(batch.chunks)) or launch(batch))
+    with concurrent.futures.ThreadPoolExecutor(5) as threads:
+        held = threading.Event()
+        threads.submit(llm._loop.run_alone, lambda: (held.set(), arrived.wait(60)))
+        held.wait()
+        llm._loop.submit = lambda jobs: (submit(jobs), arrived.wait(60))
+        for results in threads.map(lambda prompt: llm.generate(prompt, params(9)), random_prompts(3, 9, 5, 2)):
+            gemma.check(results)
+    assert sizes == [4] * 9
+
+
+def test_an_episode_may_take_its_next_turn_from_a_callback(gemma, llm):
+    second = concurrent.futures.Future()
+
+    def next_turn(done):
+        with pytest.raises(RuntimeError, match="callback runs in the engine's thread"):
+            llm.generate([1], params(1))
+        result = done.result()
+        second.set_result(llm.submit([*result.prompt_token_ids, *result.outputs[0].token_ids, 5], params(3)))
+
+    llm._loop.run_alone(lambda: llm.submit(random_prompts(20)[0], params(9)).add_done_callback(next_turn))
+    result = second.result(60).result()
+    gemma.check([result])
+    assert result.num_cached_tokens == 28
+
+
+def test_a_stream_adds_up_to_the_result_and_may_call_the_llm(llm):
+    [whole] = llm.generate([1, 2, 3], params(6, n=2))
+    deltas = []
+    for delta in llm.stream([1, 2, 3], params(6, n=2)):
+        deltas.append(delta)
+        assert llm.generate([4], params(1), use_tqdm=False)[0].outputs[0].finish_reason == "length"
+    for out in whole.outputs:
+        own = [delta for delta in deltas if delta.index == out.index]
+        assert [delta.token_ids for delta in own] == [[token] for token in out.token_ids]
+        assert [delta.token_logprobs[0] for delta in own] == pytest.approx(out.token_logprobs, abs=1e-4)
+        assert [delta.finish_reason for delta in own] == [None] * 5 + ["length"]
+    with pytest.raises(ValueError, match="prompt: it is empty"):
+        llm.stream([])
+
+
+@pytest.mark.parametrize("way", ["drop", "cancel", "ctrl-c", "close"])
+def test_a_caller_who_leaves_frees_its_pages(gemma, llm, way):
+    llm.generate([1, 2], params(3))
+    launches, started, left = [], threading.Event(), threading.Event()
+
+    def pause(launch, batch):
+        launches.append(batch)
+        if len(launches) == 3:
+            started.set()
+            if way == "ctrl-c":
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            while not (llm._loop._aborts or left.wait(0.01)):
+                pass
+        return launch(batch)
+
+    around_launch(llm, pause)
+    try:
+        if way == "drop":
+            stream = llm.stream([1, 2], params(200))
+            next(stream)
+            started.wait()
+            del stream
+            gc.collect()
+        elif way == "ctrl-c":
+            with pytest.raises(KeyboardInterrupt):
+                llm.generate([1, 2], params(200))
+        else:
+            future = llm.submit([1, 2], params(200))
+            started.wait()
+            future.cancel() if way == "cancel" else llm.close()
+            assert concurrent.futures.wait([future], 60).done
+    finally:
+        left.set()
+    assert (len(launches), llm.stats()["pages_in_use"]) == (3, 0)
+    if way == "close":
+        assert future.result().outputs[0].finish_reason == "abort"
+    else:
+        gemma.check(llm.generate([1, 2], params(3)))
+        assert_clean(llm)
+
+
+def test_python_exits_cleanly_with_requests_pending(python):
+    script = f"""
+import transom
+llm = transom.LLM({str(MODEL)!r})
+params = transom.SamplingParams(ignore_eos=True, n=2000)
+stream = llm.stream("a", params)
+next(stream)
+llm.submit("a", params).add_done_callback(lambda done: print(done.result().outputs[-1].finish_reason))
+"""
+    done = python("-c", script)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "abort\n", "")

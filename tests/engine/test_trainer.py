@@ -1,0 +1,196 @@
+"""Living in a trainer's process: new weights, sleep, memory, and the caller's JAX settings."""
+
+import contextlib
+import gc
+import logging
+import types
+import weakref
+
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+
+import transom
+from tests.engine.test_paging import pool
+from tests.engine.test_prefixes import assert_clean
+from tests.tiny import SMALL, params, random_prompts
+from transom import LLM
+from transom.engine import programs
+from transom.engine.limits import plan_limits
+
+[PROMPT] = random_prompts(21)
+
+
+@pytest.fixture
+def model(gemma):
+    return transom.load(gemma.folder, dtype="float32")
+
+
+@contextlib.contextmanager
+def compilations():
+    """Of every thread, whether or not the disk cache has them."""
+    seen = []
+
+    def note(event, seconds, **details):
+        if event == "/jax/core/compile/jaxpr_to_mlir_module_duration":
+            seen.append(details.get("fun_name"))
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    try:
+        yield seen
+    finally:
+        jax.monitoring.unregister_event_duration_listener(note)
+
+
+@pytest.mark.parametrize("form", [lambda m: m, nnx.state, lambda m: jax.device_get(nnx.to_pure_dict(nnx.state(m)))])
+def test_new_weights_drop_stale_prefixes_and_compile_nothing(gemma, model, form):
+    llm = gemma.llm(load_format="dummy")
+    llm.generate(PROMPT, params(4))
+    with compilations() as seen:
+        llm.update_params(form(model))
+        results = llm.generate(PROMPT, params(4))
+    gemma.check(results)
+    assert (seen, results[0].num_cached_tokens) == ([], 0)
+
+
+def test_a_float32_master_copy_is_cast_without_the_host(gemma, model):
+    llm = gemma.llm(dtype="bfloat16", load_format="dummy")
+    jax.config.update("jax_transfer_guard", "disallow_explicit")  # For the engine's thread too.
+    try:
+        jax.config.update("jax_transfer_guard_device_to_device", "allow")
+        llm.update_params(model)
+    finally:
+        jax.config.update("jax_transfer_guard", "allow")
+    for ours, master in zip(llm._runner._weights, jax.tree.leaves(model), strict=True):
+        np.testing.assert_array_equal(np.asarray(ours), np.asarray(master).astype(jax.numpy.bfloat16), strict=True)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda tree: tree.pop("norm"), "lacks the tensor norm.weight"),
+        (lambda tree: tree.update(lora=np.ones(2)), "no place for: lora"),
+        (lambda tree: tree["norm"].update(weight=np.ones(3)), r"norm.weight has shape \[3\]"),
+        (lambda tree: tree["norm"].update(weight=np.ones(64, int)), "norm.weight must be an array of floats"),
+        (lambda tree: tree["norm"]["weight"].delete(), "norm.weight has been donated or deleted"),
+    ],
+)
+def test_a_refused_update_names_the_leaf_and_changes_nothing(gemma, model, change, message):
+    llm, tree = gemma.llm(), jax.tree.map(jax.numpy.zeros_like, nnx.to_pure_dict(nnx.state(model)))
+    llm.generate(PROMPT, params(4))
+    change(tree)
+    with pytest.raises(ValueError, match=message):
+        llm.update_params(tree)
+    [result] = llm.generate(PROMPT, params(4))
+    gemma.check([result])
+    assert result.num_cached_tokens == 20
+
+
+def test_an_update_waits_for_earlier_requests_and_holds_later_ones(gemma, model):
+    llm = gemma.llm()
+    earlier = [llm.submit(PROMPT, params(30)) for _ in range(6)]
+    model.norm.weight[...] *= np.nan
+    llm.update_params(model)
+    gemma.check([future.result(0) for future in earlier])
+    [out] = llm.generate(PROMPT, params(4))[0].outputs
+    assert (out.finish_reason, out.token_ids) == ("error", [])
+
+
+def test_diverged_weights_publish_nothing_and_an_update_recovers(gemma, model):
+    llm, sound = gemma.llm(chunk=8), nnx.clone(model)
+    weight = model.layers[1].mlp.down_proj.weight
+    weight[...] = weight[...].at[0, 0].set(np.nan)
+    llm.update_params(model)
+    assert {out.finish_reason for out in llm.generate(PROMPT, params(4, n=2))[0].outputs} == {"error"}
+    assert np.isnan(llm.score(PROMPT)[0]).tolist() == [True] * 20
+    assert not llm._scheduler.pool.prefixes.cached.any()
+    llm.update_params(sound)
+    gemma.check(llm.generate(PROMPT, params(4)))
+    assert_clean(llm)
+
+
+def test_donating_the_shared_weights_is_a_clear_error_until_the_next_update(gemma, model):
+    llm = LLM(model, **SMALL)
+    llm.update_params(model)
+    assert llm._runner._weights[0].unsafe_buffer_pointer() == jax.tree.leaves(model)[0].unsafe_buffer_pointer()
+    model = jax.jit(lambda model: jax.tree.map(lambda x: x + 0.0 * x, model), donate_argnums=0)(model)
+    with pytest.raises(RuntimeError, match="donated or deleted: pass the current ones to update_params"):
+        llm.generate(PROMPT, params(4))
+    llm.update_params(model)
+    model.norm.weight[...] *= 2  # Not seen until the next update.
+    gemma.check(llm.generate(PROMPT, params(4)))
+
+
+def test_sleep_frees_the_pool_and_waking_survives_a_failure(gemma, monkeypatch):
+    llm, hot = gemma.llm(seed=0), params(8, seed=None, temperature=9)
+    [before], pages = llm.generate(PROMPT, hot), pool(llm)
+    llm.sleep()
+    assert all(array.is_deleted() for array in pages)
+
+    def full(*_):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(programs, "allocate_buffers", full)
+        with pytest.raises(MemoryError, match="no room for a KV cache of 1,048,576 bytes"):
+            llm.generate(PROMPT, params(4))
+    [after] = llm.generate(PROMPT, hot)
+    gemma.check([after])
+    assert (after.num_cached_tokens, after.outputs[0].token_ids != before.outputs[0].token_ids) == (0, True)
+
+
+def test_a_forgotten_llm_frees_its_pool(gemma):
+    llm = gemma.llm()
+    future = llm.submit(PROMPT, params(2))
+    future.result()
+    runner, thread = weakref.ref(llm._runner), llm._loop._thread
+    if thread:
+        thread.join()
+    del llm
+    gc.collect()
+    assert runner() is None
+
+
+def test_nothing_compiles_after_warmup_whatever_the_caller_has_set(gemma):
+    llm, rng = gemma.llm(max_num_batched_tokens=64, max_model_len=100, decode_steps=4), np.random.default_rng(0)
+    llm.warmup()
+    extras = [{"temperature": 1}, {"temperature": 0.0, "logprobs": None}, {"top_k": 5, "top_p": 0.5, "n": 3}]
+    extras += [{"presence_penalty": 1, "logit_bias": {1: 2}}, {"min_tokens": 1, "repetition_penalty": 2, "min_p": 0.1}]
+    mesh = jax.sharding.Mesh(np.array(jax.devices()[:1]), ("x",))
+    with compilations() as seen, jax.set_mesh(mesh), jax.default_matmul_precision("bfloat16"):
+        for call in range(40):
+            lengths = rng.integers(1, 61, 1 + call % 9).tolist()
+            each = [params(int(rng.integers(1, 12)), **extras[rng.integers(5)]) for _ in lengths]
+            llm.generate(random_prompts(*lengths, seed=call % 7), each, use_tqdm=False)
+            if call == 20:
+                llm.sleep()
+        llm.score([PROMPT, PROMPT * 4, [1, 2]])
+        llm.beam_search(PROMPT, 3, 4)
+    assert seen == []
+
+
+def test_the_pool_takes_what_weights_other_arrays_and_the_largest_step_leave(gemma):
+    llm, gib = gemma.llm(), 2**30
+    gpu = types.SimpleNamespace(
+        platform="gpu", memory_stats=lambda: {"bytes_limit": 100 * gib, "bytes_in_use": 5 * gib}
+    )
+
+    def pool_gib(workspace, utilization=0.9):
+        sizes = {"model_len": 2**20, "pending_weight_bytes": 16 * gib, "gpu_memory_utilization": utilization}
+        unset = dict.fromkeys(("max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_memory_bytes"))
+        limits = plan_limits(llm._layout, gpu, working_bytes=lambda _: (gib, workspace * gib), **sizes, **unset)
+        return limits.num_pages * llm._layout.page_bytes / gib
+
+    assert [pool_gib(1, 0.5), pool_gib(24), pool_gib(24, 1.0)] == [50 - 22, 70 - 22, 70 - 22]
+    with pytest.raises(ValueError, match=r"too small for one sequence.*68,719,476,736 bytes for the largest step"):
+        pool_gib(64)
+
+
+def test_the_dry_run_counts_the_largest_step_and_allocates_no_pool(gemma, model, caplog):
+    with caplog.at_level(logging.INFO, "transom"):
+        llm = gemma.llm(max_num_batched_tokens=256, kv_cache_memory_bytes=2**28)
+    assert ["0.25 GiB of KV cache" in record.message for record in caplog.records if record.name == "transom"] == [True]
+    kept, workspace = programs.working_bytes(model, llm._runner._config, llm._runner._device, llm._limits)
+    assert kept == sum(leaf.nbytes for leaf in jax.tree.leaves(llm._runner._buffers[1]))
+    assert 256 * 2 * 96 * 4 <= workspace < 2**27  # At least the MLP's activations, and nothing like the pool.
