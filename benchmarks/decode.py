@@ -2,7 +2,9 @@
 
 On a GPU the peer is a CUDA graph of torch matmuls and FlashInfer kernels, in bfloat16. On a CPU it
 is transformers' `generate`, in float32. For `generate`, a step's time is the difference between a
-long and a short answer, divided by the extra steps, whose mean context is the one stated.
+long and a short answer, divided by the extra steps, whose mean context is the one stated. Both
+answers outlast the feeding of the prompts, so the extra steps have the full batch. The bare step is
+the engine's own, 64 times in one jitted loop with no scheduler.
 """
 
 import argparse
@@ -21,9 +23,11 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The peer need
 
 import jax
 import numpy as np
-from timing import read_ceiling
+from timing import read_ceiling, seconds_per_call
 
 import transom
+from transom.engine.programs import jitted_step
+from transom.engine.step_input import Bucket
 
 FIELDS = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
 FIELDS += ("head_dim", "vocab_size", "max_position_embeddings", "tie_word_embeddings")
@@ -34,7 +38,7 @@ SHAPES = {
 }
 GPU_CASES = ["llama-3.1-8b:1:1024", "llama-3.1-8b:64:2048", "llama-3.2-1b:1:1024", "llama-3.2-1b:64:1024"]
 CPU_CASES = ["smollm2-135m:1:128", "smollm2-135m:8:128"]
-SHORT_ANSWER = 4
+BARE_STEPS = 64
 
 Generate = Callable[[np.ndarray, int], None]  # Prompts, and how many tokens to add to each.
 
@@ -54,16 +58,41 @@ def kv_elements_per_token(config: dict[str, Any]) -> int:
 
 
 def step_seconds(generate: Generate, vocab_size: int, batch: int, context: int, steps: int, repeats: int) -> float:
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng()
+    # The first prompt is this many tokens into its answer when the last one has been fed.
+    lead = batch * context // (512 if jax.default_backend() == "cpu" else 2048)
+    short = lead + 24 if jax.default_backend() == "gpu" else lead + 4
 
     def seconds(new_tokens: int) -> float:
-        prompts = rng.integers(vocab_size, size=(batch, context - SHORT_ANSWER - steps // 2))
+        prompts = rng.integers(vocab_size, size=(batch, context - short + lead // 2 - steps // 2))
         start = time.perf_counter()
         generate(prompts, new_tokens)
         return time.perf_counter() - start
 
-    seconds(SHORT_ANSWER)
-    return statistics.median(seconds(SHORT_ANSWER + steps) - seconds(SHORT_ANSWER) for _ in range(repeats)) / steps
+    seconds(short + 16)
+    return statistics.median(seconds(short + steps) - seconds(short) for _ in range(repeats)) / steps
+
+
+def bare_step_seconds(llm: transom.LLM, batch: int, context: int) -> float:
+    """It overwrites the pool's first pages, which earlier answers have filled, and so ends by dropping the pool."""
+    runner, length = llm._runner, context + BARE_STEPS // 2
+    bucket = Bucket(tokens=batch, seqs=batch, decode_steps=BARE_STEPS, widths=runner._buckets[0].widths)
+    buffer = bucket.pack(None, num_slots=0)
+    fields, width = bucket.unpack(buffer), -(-length // llm._layout.page_size)
+    fields.tokens[:] = fields.slots[:] = np.arange(batch)
+    fields.cu_q_lens[:] = np.arange(batch + 1) * BARE_STEPS
+    fields.lengths[:] = fields.kv_lens[:] = length
+    fields.page_tables[0][:, :width] = np.arange(batch * width).reshape(batch, width)
+    step, inputs = jitted_step(runner._structure, runner._config, bucket), jax.device_put(buffer)
+
+    def call() -> jax.Array:
+        *runner._buffers, output = step(runner._weights, *runner._buffers, inputs)
+        return output.samples
+
+    seconds = seconds_per_call(call, jax.block_until_ready, calls=2) / BARE_STEPS
+    assert np.isfinite(np.asarray(call())[1].view(np.float32)).all()
+    llm.sleep()
+    return seconds
 
 
 def transom_generate(llm: transom.LLM) -> Generate:
@@ -130,7 +159,8 @@ def main() -> None:
     ceiling = read_ceiling()
 
     print(f"{device.device_kind}, JAX {jax.__version__}, read ceiling {ceiling / 1e12:.3g} TB/s. Milliseconds a step:")
-    print("| shape | batch x context | attention | floor | Transom | peer | speed against peer |\n|" + "---|" * 7)
+    print("| shape | batch x context | attention | floor | bare | Transom | peer | speed against peer |")
+    print("|" + "---|" * 8)
     for name, config in configs.items():
         model = dummy_model(config)
         with transom.LLM(model) as llm:
@@ -138,8 +168,9 @@ def main() -> None:
                 ours = step_seconds(transom_generate(llm), config["vocab_size"], *size, **timing)
                 floor, peer = bytes_per_step(model, config, *size) / ceiling, peers.get((name, *size))
                 row = [name, f"{size[0]} x {size[1]:,}", llm.stats()["attention_backend"]]
-                row += [f"{floor * 1e3:.2f}", f"{ours * 1e3:.2f}"]
-                row += [f"{peer * 1e3:.2f}", f"{peer / ours:.2f}x"] if peer else ["not installed", ""]
+                row += [f"{floor * 1e3:.2f}", f"{bare_step_seconds(llm, *size) * 1e3:.3f}" if on_gpu else ""]
+                row += [f"{ours * 1e3:.3f}"]
+                row += [f"{peer * 1e3:.3f}", f"{peer / ours:.2f}x"] if peer else ["not installed", ""]
                 print(f"| {' | '.join(row)} |", flush=True)
         del model
         gc.collect()
