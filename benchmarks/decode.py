@@ -164,6 +164,8 @@ def main() -> None:
     for name, config in configs.items():
         model = dummy_model(config)
         with transom.LLM(model) as llm:
+            if on_gpu:
+                llm.warmup()
             for size in (size for case_name, *size in cases if case_name == name):
                 ours = step_seconds(transom_generate(llm), config["vocab_size"], *size, **timing)
                 floor, peer = bytes_per_step(model, config, *size) / ceiling, peers.get((name, *size))
