@@ -58,6 +58,7 @@ def params_of(fields: dict[str, Any], defaults: SamplingParams) -> SamplingParam
         raise ValueError('"sampling_params" must be an object')
     if unknown := sorted(own.keys() - vars(defaults).keys()):
         raise ValueError(f'"sampling_params" has no field {unknown[0]!r}')
+    own = {name: fields[name] for name in vars(defaults) if fields.get(name) is not None} | own
     if isinstance(bias := own.get("logit_bias"), dict):  # The keys of a JSON object are strings.
         own = own | {"logit_bias": {int(key) if key.isdecimal() else key: value for key, value in bias.items()}}
     return dataclasses.replace(defaults, **own)

@@ -29,6 +29,7 @@ class OutputFile:
             "settings": _digest(json.dumps(settings, sort_keys=True).encode()),
         }
         self.failed: dict[int, bool] = {}  # For each line that has its record.
+        self.max_model_len: int | None = None  # It may follow from the memory at hand, and it can cut answers short.
 
     @classmethod
     @contextlib.contextmanager
@@ -49,7 +50,8 @@ class OutputFile:
                     path.unlink()
 
     def write(self, number: int, id: Any, fields: dict[str, Any]) -> None:
-        record = json.dumps({"line": number, "id": id, **fields, "job": self._job}, ensure_ascii=False)
+        job = self._job | {"max_model_len": self.max_model_len}
+        record = json.dumps({"line": number, "id": id, **fields, "job": job}, ensure_ascii=False)
         data = record.translate(_LINE_BREAKS).encode(errors="backslashreplace") + b"\n"
         try:
             while data:
@@ -75,6 +77,7 @@ class OutputFile:
             record = json.loads(line)
             job = {name: record["job"][name] for name in self._job}
             self.failed[record["line"]] = "error" in record
+            self.max_model_len = record["job"].get("max_model_len")
         except (ValueError, RecursionError, KeyError, TypeError):
             raise ValueError(f"cannot resume {self._path}: its line {number} is not a result of Transom's") from None
         causes = {"format_version": "in an unknown format", "input": "for another input"}

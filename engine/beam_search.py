@@ -12,7 +12,12 @@ from transom.engine.tokenizer import Tokenizer
 class _Beam(NamedTuple):
     logprob: float
     samples: list[Sample]
+    tokens: list[int]  # The prompt too.
+    full_keys: list[bytes]
     finish_reason: FinishReason | None = None
+
+    def extended(self, logprob: float, sample: Sample) -> "_Beam":
+        return _Beam(logprob, [*self.samples, sample], [*self.tokens, sample.token], list(self.full_keys))
 
 
 class BeamSearch(Job):
@@ -27,7 +32,7 @@ class BeamSearch(Job):
         self._tokenizer = tokenizer
         self._width = width
         self._length_penalty = length_penalty
-        self._beams = [_Beam(0.0, [])]
+        self._beams = [_Beam(0.0, [], prompt.ids, [])]
         self._ended: list[_Beam] = []
         super().__init__(self._next_round())
         self._first = self.requests[0]
@@ -50,9 +55,11 @@ class BeamSearch(Job):
         for rank, (logprob, sample, parent) in enumerate(sorted(candidates, key=lambda each: -each[0])):
             stops = sample.token in self._template.stop_ids
             if not (stops or at_limit) and len(self._beams) < self._width:
-                self._beams.append(_Beam(logprob, [*parent.samples, sample]))
+                self._beams.append(parent.extended(logprob, sample))
             elif rank < self._width:
-                self._ended.append(_Beam(logprob, [*parent.samples, sample], "stop" if stops else "length"))
+                self._ended.append(
+                    parent.extended(logprob, sample)._replace(finish_reason="stop" if stops else "length")
+                )
         self._ended = sorted(self._ended, key=self._score, reverse=True)[: self._width]
         full = len(self._ended) == self._width
         if full and self._beams and self._score(self._beams[0]) <= self._score(self._ended[-1]):
@@ -79,8 +86,15 @@ class BeamSearch(Job):
         return beam.logprob / len(beam.samples) ** self._length_penalty
 
     def _next_round(self) -> list[Request]:
-        template = self._template
-        prefixes = [self._prompt.ids + [sample.token for sample in beam.samples] for beam in self._beams]
-        # With this many candidates, a beam has `width` left even if the stop tokens are among them.
-        shared = {"params": template.params, "salt": template.salt, "num_top": self._width + len(template.stop_ids)}
-        return [Request(tokens=ids, max_len=len(ids) + 1, branch=len(ids), **shared) for ids in prefixes]  # type: ignore[arg-type]
+        return [
+            Request(
+                tokens=list(beam.tokens),
+                params=self._template.params,
+                max_len=len(beam.tokens) + 1,
+                num_top=self._width + len(self._template.stop_ids),  # Enough even if the stop tokens are among them.
+                salt=self._template.salt,
+                branch=len(beam.tokens),
+                full_keys=beam.full_keys,
+            )
+            for beam in self._beams
+        ]

@@ -21,7 +21,8 @@ def check_int(name: str, value: Any, low: int, high: float = math.inf) -> int:
 
 def check_float(name: str, value: Any, low: float, high: float) -> float:
     value = value.item() if getattr(value, "shape", None) == () else value
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not low <= float(value) <= high:
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not (is_number and low <= value <= high and (isinstance(value, float) or abs(value) < 1e300)):
         raise ValueError(f"{name} must be a number from {low:g} to {high:g}, got {value!r}")
     return float(value)
 

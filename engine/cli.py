@@ -93,7 +93,9 @@ def _generate_file(args: argparse.Namespace) -> None:
         settings[name] = os.path.normpath(settings[name])
     with OutputFile.open(args.output, source, settings, resume=args.resume) as output:
         if source.lines.keys() - output.failed.keys():
+            args.max_model_len = output.max_model_len or flags.get("max_model_len")
             llm, params = _open_llm(args)
+            output.max_model_len = llm.stats()["max_model_len"]
             with llm:  # Enough lines are under way to refill every slot, and few enough for any file.
                 run_batch(llm, source, output, params, chat=args.chat, in_flight=4 * flags.get("max_num_seqs", 256))
     if failed := sum(output.failed.values()):

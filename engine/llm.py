@@ -120,8 +120,9 @@ class LLM:
             prefix_caching=prefix_caching,
         )
         self._default_params: SamplingParams | None = None
-        self._scheduler = Scheduler(self._layout, self._limits)
-        self._runner = Runner(source.load(), step_config, self._limits, source.device)
+        with jax.set_mesh(None):  # The caller's mesh would become part of the engine's arrays.
+            self._scheduler = Scheduler(self._layout, self._limits)
+            self._runner = Runner(source.load(), step_config, self._limits, source.device)
         self._loop = Loop(self._scheduler, self._runner)
         logger.info(
             "%s on %s, %.2f GiB of KV cache in %d pages, max_model_len %d, %s attention (%s)",

@@ -2,12 +2,14 @@
 
 import atexit
 import collections
+import contextlib
 import dataclasses
+import functools
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, NoReturn
 
 from transom.engine.jobs import Job
 from transom.engine.request import Request
@@ -59,7 +61,10 @@ class Loop:
         self.check_may_wait()
         task = _Task(work)
         self.submit([task])
-        return task.future.result()
+        try:
+            return task.future.result()
+        finally:
+            task.future.cancel()  # After Ctrl-C, unless it has begun.
 
     def abort(self, future: Future[Any]) -> bool:
         """Ends a job at the next turn, unless it is done. It takes no lock, so a finaliser may call it."""
@@ -121,7 +126,7 @@ class Loop:
                 failed, self._owners, self._unended = list(self._unended), {}, collections.Counter()
                 for job in failed:
                     self._jobs.pop(job.future, None)
-                    _resolve(job.future, error=error)
+                    _settle(job.future, functools.partial(_raise, error))
             with self._lock:
                 if not (self._inbox or self._scheduler.busy):
                     self._aborts.clear()
@@ -145,7 +150,7 @@ class Loop:
             count = len(self._inbox)  # Whole submissions only, so that a call's prompts start together.
         for _ in range(count):
             item = self._inbox[0]
-            if isinstance(item, _Task) and self._scheduler.busy:
+            if isinstance(item, _Task) and self._scheduler.busy and not item.future.cancelled():
                 return
             self._inbox.popleft()
             if isinstance(item, _Task):
@@ -153,11 +158,11 @@ class Loop:
             elif item.future in self._jobs:
                 self._start(item, item.requests)
 
-    def _start(self, job: Job, requests: Iterable[Request]) -> None:
+    def _start(self, job: Job, requests: Iterable[Request], *, first: bool = False) -> None:
         for request in requests:
             self._owners[request] = job
             self._unended[job] += 1
-            self._scheduler.add(request)
+            self._scheduler.add(request, first=first)
         if not self._unended[job]:
             del self._unended[job], self._jobs[job.future]
             _settle(job.future, job.result)
@@ -169,7 +174,7 @@ class Loop:
             if request.finish_reason is not None:
                 del self._owners[request]
                 self._unended[job] -= 1
-                self._start(job, following)
+                self._start(job, following, first=True)  # While the pages that they continue are still cached.
 
     def _abort(self, job: Job) -> None:
         if job not in self._unended:  # It is still in the inbox.
@@ -182,22 +187,18 @@ class Loop:
 
 
 def _settle(future: Future[Any], work: Callable[[], Any]) -> None:
-    try:
-        result = work()
-    except BaseException as error:
-        _resolve(future, error=error)
-    else:
-        _resolve(future, result)
-
-
-def _resolve(future: Future[Any], result: Any = None, *, error: BaseException | None = None) -> None:
     # A future stays pending until now, so that its holder can cancel it.
     if not future.set_running_or_notify_cancel():
         return
-    if error is None:
-        future.set_result(result)
-    else:
-        future.set_exception(error)
+    try:
+        future.set_result(work())
+    except BaseException as error:
+        with contextlib.suppress(BaseException):  # Such as a callback's SystemExit, which must not reach other jobs.
+            future.set_exception(error)
+
+
+def _raise(error: BaseException) -> NoReturn:
+    raise error
 
 
 @atexit.register

@@ -94,8 +94,14 @@ def read_weights(tree: Any, shapes: dict[str, tuple[int, ...]]) -> list[Any]:
 
 def place_weights(leaves: list[Any], dtype: np.dtype, device: Any) -> list[jax.Array]:
     """One type and placement, so that new weights compile no new step. Buffers are shared where they can be."""
-    placed = (jax.device_put(leaf, device) for leaf in leaves)
-    return jax.block_until_ready([x if x.dtype == dtype and not x.weak_type else x.astype(dtype) for x in placed])
+
+    def place(leaf: Any) -> jax.Array:
+        x = jax.device_put(leaf, device)
+        if not jax.typeof(x).sharding.mesh.empty:  # An explicit mesh stays in the type of an array that has left it.
+            x = x.addressable_data(0)
+        return x if x.dtype == dtype and not x.weak_type else x.astype(dtype)
+
+    return jax.block_until_ready(list(map(place, leaves)))
 
 
 def plan_layout(model: CausalLM, *, page_size: int, kv_cache_dtype: str | None) -> KVLayout:

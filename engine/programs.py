@@ -77,14 +77,18 @@ def allocate_buffers(config: StepConfig, limits: Limits, vocab_size: int, platfo
     return allocate_cache(config.layout, limits.num_pages, platform), state
 
 
+def _shapes(model: CausalLM, config: StepConfig, limits: Limits, device: Any) -> tuple[Any, Cache, DecodeState]:
+    sharding = jax.sharding.make_single_device_sharding(device)
+    buffers = jax.eval_shape(lambda: allocate_buffers(config, limits, model.vocab_size, device.platform))
+    arrays = jax.tree.leaves(model), *buffers
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), arrays)
+
+
 def compile_steps(
     model: CausalLM, config: StepConfig, limits: Limits, device: Any, buckets: Sequence[Bucket]
 ) -> list[jax.stages.Compiled]:
     """Compiles several at once, from shapes alone. JAX keeps the results for later calls."""
-    sharding = jax.sharding.make_single_device_sharding(device)
-    weights, structure = jax.tree.flatten(model)
-    buffers = jax.eval_shape(lambda: allocate_buffers(config, limits, model.vocab_size, device.platform))
-    args = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), (weights, *buffers))
+    structure, args = jax.tree.structure(model), _shapes(model, config, limits, device)
 
     def compile_one(bucket: Bucket) -> jax.stages.Compiled:
         with jax.default_device(device):
@@ -96,17 +100,23 @@ def compile_steps(
 
 
 def working_bytes(model: CausalLM, config: StepConfig, device: Any, limits: Limits) -> tuple[int, int]:
-    """What an engine needs besides weights and pages: bytes that it keeps, and bytes while a step runs.
+    """What an engine needs besides weights and pages: bytes that it keeps, and bytes while a call runs.
 
-    The latter is XLA's own account of the largest steps, compiled for a pool of one sequence.
+    The latter is XLA's own account of the largest programs, compiled for a pool of one sequence.
     """
     minimal = config.layout.sequence_pages(limits.max_model_len, limits.max_uncommitted)
     limits = dataclasses.replace(limits, num_pages=minimal)
     largest = {bucket.decode_steps > 0: bucket for bucket in Bucket.all(config.layout, limits)}
-    analyses: list[Any] = [
-        compiled.memory_analysis() for compiled in compile_steps(model, config, limits, device, [*largest.values()])
-    ]
-    # The output of the step before is still unread.
-    needs = [each.temp_size_in_bytes + 2 * (each.output_size_in_bytes - each.alias_size_in_bytes) for each in analyses]
-    _, state = jax.eval_shape(lambda: allocate_buffers(config, limits, model.vocab_size, device.platform))
-    return sum(leaf.size * np.dtype(leaf.dtype).itemsize for leaf in jax.tree.leaves(state)), max(needs)
+    with jax.set_mesh(None):
+        weights, _, state = _shapes(model, config, limits, device)
+        compiled = compile_steps(model, config, limits, device, [largest[False], largest[True]])
+        hidden = compiled[0].out_info[2].hidden
+        compiled.append(
+            jitted_score(jax.tree.structure(model))
+            .lower(weights, hidden, np.zeros(hidden.shape[0], np.int32))
+            .compile()
+        )
+    analyses: list[Any] = [each.memory_analysis() for each in compiled]
+    outputs = max(each.output_size_in_bytes - each.alias_size_in_bytes for each in analyses)
+    kept = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state))
+    return kept, max(each.temp_size_in_bytes for each in analyses) + 2 * outputs  # One output is still unread.

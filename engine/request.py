@@ -32,6 +32,7 @@ class Request:
     text: TextStream | None = None  # Only if the text is needed before the end.
     salt: bytes | None = None  # Requests with equal salts share pages. None shares none.
     branch: int = 0  # A length from which others will continue: its page is shared even if part-filled.
+    full_keys: list[bytes] = dataclasses.field(default_factory=list)  # Of its first pages, as far as they are known.
 
     samples: list[Sample] = dataclasses.field(default_factory=list)
     finish_reason: FinishReason | None = None
@@ -45,7 +46,6 @@ class Request:
     def __post_init__(self) -> None:
         self.prompt_len = len(self.tokens)
         self.settings = Settings.of(self.params, self.prompt_len, reports_top=self.num_top is not None)
-        self._keys: list[bytes] = []  # Of full pages.
 
     def start(self, slot: int, num_cached: int) -> None:
         self.slot, self.started = slot, False
@@ -93,7 +93,7 @@ class Request:
     def page_keys(self, length: int, page_size: int) -> list[bytes]:
         """The keys of the pages that hold the first `length` tokens."""
         last = [self._key(length, page_size)] if length else []
-        return self._keys[: max(length - 1, 0) // page_size] + last
+        return self.full_keys[: max(length - 1, 0) // page_size] + last
 
     def keys_between(self, start: int, stop: int, page_size: int) -> list[tuple[int, bytes]]:
         """The number and key of each page that can be shared once the tokens `[start, stop)` are stored."""
@@ -115,12 +115,12 @@ class Request:
 
         def make(number: int) -> bytes:
             tokens = self.tokens[number * page_size : min((number + 1) * page_size, length)]
-            return page_key(self._keys[number - 1] if number else self.salt or b"", tokens)
+            return page_key(self.full_keys[number - 1] if number else self.salt or b"", tokens)
 
         full, rest = divmod(length, page_size)
-        while len(self._keys) < full:
-            self._keys.append(make(len(self._keys)))
-        return make(full) if rest else self._keys[full - 1]
+        while len(self.full_keys) < full:
+            self.full_keys.append(make(len(self.full_keys)))
+        return make(full) if rest else self.full_keys[full - 1]
 
 
 class Chunk(NamedTuple):

@@ -36,8 +36,8 @@ class Scheduler:
     def busy(self) -> bool:
         return bool(self._waiting or self._running or self._unread)
 
-    def add(self, request: Request) -> None:
-        self._waiting.append(request)
+    def add(self, request: Request, *, first: bool = False) -> None:
+        self._waiting.insert(0 if first else len(self._waiting), request)
 
     def abort(self, request: Request) -> None:
         """Works at any stage. A waiting request leaves the queue when it reaches the front."""
@@ -152,12 +152,15 @@ class Scheduler:
         # Its tokens are kept. When it starts again, it computes whatever is no longer cached.
         request = self._running[-1]
         self._vacate(request)
-        self._waiting.appendleft(request)
+        self.add(request, first=True)
         self.preemptions += 1
 
     def _vacate(self, request: Request) -> None:
         # An unread step may still write to these pages. Steps run in order, so their next owner writes later.
         self.pool.release(request.slot)
+        if request.salt is not None and any(self._layout.windows):
+            # Pages that left a window long ago are as useful as the rest of their prefix.
+            self.pool.prefixes.refresh(request.page_keys(request.committed, self._layout.page_size))
         heapq.heappush(self._free_slots, request.slot)
         self._running.remove(request)
         request.slot = -1

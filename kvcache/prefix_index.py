@@ -55,6 +55,10 @@ class PrefixIndex:
         self._clock += 1
         self._last_used[in_use] = self._clock
 
+    def refresh(self, keys: Sequence[bytes]) -> None:
+        """Counts the pages of `keys` as used at the last `touch`."""
+        self._last_used[[pages[key] for pages in self._pages for key in keys if key in pages]] = self._clock
+
     def evict(self, count: int, among: np.ndarray) -> int:
         """Forgets up to `count` of the cached pages in the mask `among`, and says how many.
 

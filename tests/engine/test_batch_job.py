@@ -35,7 +35,7 @@ def answers(name="out.jsonl"):
 
 def test_a_bad_line_is_reported_and_costs_no_other(capsys):
     lines = [
-        '{"id": "é\u2028", "prompt": "a\u2028b", "extra": 1, "sampling_params": {"seed": 5}}',
+        '{"id": "é\u2028", "prompt": "a\u2028b", "extra": 1, "seed": 5}',
         "",
         '{"prompt": "a"',
         '{"id": 4, "messages": [{"role": "user", "content": "a"}], '
@@ -115,6 +115,16 @@ def test_an_output_is_changed_only_by_resuming_its_own_job(capsys):
         Path("out.jsonl").write_bytes(content)
         status, _, err = run(capsys, *JOB, *flags)
         assert (status, cause in err, err.count("\n"), Path("out.jsonl").read_bytes()) == (1, True, 1, content)
+
+
+def test_a_resumed_job_keeps_a_length_limit_that_came_from_memory(capsys):
+    Path("in.jsonl").write_text('"a"\n"a"\n')
+    assert run(capsys, *JOB, "--max-tokens", 40, "--page-size", 16, "--kv-cache-memory-bytes", 2048)[0] == 0
+    whole = answers()
+    Path("out.jsonl").write_bytes(Path("out.jsonl").read_bytes()[:-9])
+    assert run(capsys, *JOB, "--max-tokens", 40, "--resume")[0] == 0
+    assert answers() == whole
+    assert len(whole[2][1]) < 16
 
 
 def test_a_job_that_cannot_start_leaves_no_output(capsys):

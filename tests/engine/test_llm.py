@@ -62,6 +62,8 @@ def test_a_bad_prompt_is_named_before_anything_runs(llama, prompt, message):
         {"stop_token_ids": [-1]},
         {"ignore_eos": "no"},
         {"n": 0},
+        {"temperature": 10**400},
+        {"logit_bias": {1: -(10**400)}},
         {"top_k": 0.5},
         {"top_p": 1.5},
         {"min_tokens": 3, "max_tokens": 2},

@@ -2,6 +2,9 @@
 
 import copy
 import dataclasses
+import sys
+from concurrent.futures import Future
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -159,3 +162,38 @@ def test_a_system_prompt_is_computed_once_even_within_one_call():
     futures = [engine.submit(TEXTS[0][:24] + [i] * 3, fixed(2)) for i in range(1, 7)]
     engine.drain()
     assert [future.result().num_cached_tokens for future in futures] == [0] + [24] * 5
+
+
+def test_a_prefix_ages_as_a_whole_although_its_sliding_pages_left_early():
+    engine = FakeEngine((8, None), chunk=4, pages=28)
+    engine.run(TEXTS[0], fixed(1))
+    engine.run(TEXTS[1][:24], fixed(1))
+    assert engine.run(TEXTS[0][:9], fixed(1)).num_cached_tokens == 8
+
+
+def test_a_beam_search_goes_on_before_new_ones_start():
+    engine = FakeEngine(chunk=64, pages=40)
+    feed = engine.runner.feed
+    engine.runner.feed = lambda *args: feed(*args)._replace(top_logprobs={1: -1.0, 2: -2.5})
+    prompts = np.random.default_rng(0).integers(29, size=(12, 40)).tolist()
+    engine.loop.submit([engine.intake.beam_search(engine.intake.read_prompt(p), fixed(6), 2, 1.0) for p in prompts])
+    engine.drain()
+    assert sum(chunk.size for batch in engine.runner.batches for chunk in batch.chunks) < 1.5 * 12 * (40 + 2 * 5)
+
+
+def test_a_callback_that_exits_disturbs_nobody():
+    engine = FakeEngine()
+    first, second = engine.submit([1], fixed(1)), engine.submit([2], fixed(9))
+    first.add_done_callback(lambda _: sys.exit())
+    engine.drain()
+    assert [len(future.result(0).outputs[0].token_ids) for future in (first, second)] == [1, 9]
+
+
+def test_an_interrupted_update_does_not_happen_later(monkeypatch):
+    engine, done = FakeEngine(), []
+    with monkeypatch.context() as patch:
+        patch.setattr(Future, "result", mock.Mock(side_effect=KeyboardInterrupt))
+        with pytest.raises(KeyboardInterrupt):
+            engine.loop.run_alone(lambda: done.append(1))
+    engine.drain()
+    assert done == []

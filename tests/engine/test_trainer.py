@@ -12,6 +12,7 @@ import pytest
 from flax import nnx
 
 import transom
+from tests.engine.test_cli import MODEL
 from tests.engine.test_paging import pool
 from tests.engine.test_prefixes import assert_clean
 from tests.tiny import SMALL, params, random_prompts
@@ -170,6 +171,20 @@ def test_nothing_compiles_after_warmup_whatever_the_caller_has_set(gemma):
     assert seen == []
 
 
+def test_a_trainer_may_have_a_mesh_of_several_devices(python):
+    script = f"""
+import jax, transom
+model, greedy = transom.load({str(MODEL)!r}), transom.SamplingParams(temperature=0, max_tokens=1)
+with jax.set_mesh(jax.make_mesh((2,), ("x",), axis_types=(jax.sharding.AxisType.Explicit,))):
+    llm = transom.LLM({str(MODEL)!r}, load_format="dummy")
+    llm.update_params(jax.device_put(model, jax.P()))
+    [ours] = llm.generate("a b", greedy)
+assert ours == transom.LLM(model).generate("a b", greedy)[0]
+"""
+    done = python("-c", script, env={"JAX_NUM_CPU_DEVICES": 2})
+    assert done.returncode == 0, done.stderr
+
+
 def test_the_pool_takes_what_weights_other_arrays_and_the_largest_step_leave(gemma):
     llm, gib = gemma.llm(), 2**30
     gpu = types.SimpleNamespace(
@@ -187,10 +202,17 @@ def test_the_pool_takes_what_weights_other_arrays_and_the_largest_step_leave(gem
         pool_gib(64)
 
 
-def test_the_dry_run_counts_the_largest_step_and_allocates_no_pool(gemma, model, caplog):
+def test_the_dry_run_covers_every_program_and_counts_no_pool(llama, caplog):
+    sizes = {"vocab_size": 49152, "num_hidden_layers": 1, "max_position_embeddings": 2048}
+    options = {"max_num_seqs": 1, "max_num_batched_tokens": 2048, "kv_cache_memory_bytes": 2**29, "page_size": 64}
     with caplog.at_level(logging.INFO, "transom"):
-        llm = gemma.llm(max_num_batched_tokens=256, kv_cache_memory_bytes=2**28)
-    assert ["0.25 GiB of KV cache" in record.message for record in caplog.records if record.name == "transom"] == [True]
-    kept, workspace = programs.working_bytes(model, llm._runner._config, llm._runner._device, llm._limits)
-    assert kept == sum(leaf.nbytes for leaf in jax.tree.leaves(llm._runner._buffers[1]))
-    assert 256 * 2 * 96 * 4 <= workspace < 2**27  # At least the MLP's activations, and nothing like the pool.
+        llm = llama.llm(config=llama.reference.config.to_dict() | sizes, load_format="dummy", **options)
+    assert ["0.50 GiB of KV cache" in record.message for record in caplog.records if record.name == "transom"] == [True]
+    runner = llm._runner
+    kept, workspace = programs.working_bytes(runner.model, runner._config, runner._device, llm._limits)
+    assert kept == sum(leaf.nbytes for leaf in jax.tree.leaves(runner._buffers[1]))
+    compiled = programs.compile_steps(runner.model, runner._config, llm._limits, runner._device, runner._buckets)
+    scored = np.zeros((2048, 64), np.float32), np.zeros(2048, np.int32)
+    compiled.append(programs.jitted_score(runner._structure).lower(runner._weights, *scored).compile())
+    needs = [each.memory_analysis().temp_size_in_bytes for each in compiled]
+    assert max(needs) <= workspace * 1.25 < 2048 * 49152 * 4  # Less than the logits of a whole chunk.
