@@ -4,6 +4,7 @@ import concurrent.futures
 import gc
 import signal
 import threading
+import time
 
 import pytest
 
@@ -73,11 +74,13 @@ def test_a_caller_who_leaves_frees_its_pages(gemma, llm, way):
             started.set()
             if way == "ctrl-c":
                 signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            deadline = time.monotonic() + 60
             while not (llm._loop._aborts or left.wait(0.01)):
-                pass
+                assert time.monotonic() < deadline
         return launch(batch)
 
     around_launch(llm, pause)
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore Ctrl-C.
     try:
         if way == "drop":
             stream = llm.stream([1, 2], params(200))
@@ -95,6 +98,7 @@ def test_a_caller_who_leaves_frees_its_pages(gemma, llm, way):
             assert concurrent.futures.wait([future], 60).done
     finally:
         left.set()
+        signal.signal(signal.SIGINT, handler)
     assert (len(launches), llm.stats()["pages_in_use"]) == (3, 0)
     if way == "close":
         assert future.result().outputs[0].finish_reason == "abort"
