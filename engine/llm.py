@@ -121,8 +121,11 @@ class LLM:
         )
         self._default_params: SamplingParams | None = None
         with jax.set_mesh(None):  # The caller's mesh would become part of the engine's arrays.
-            self._scheduler = Scheduler(self._layout, self._limits)
-            self._runner = Runner(source.load(), step_config, self._limits, source.device)
+            loaded = source.load()
+        # Away from the caller's JAX settings, as when the loop makes the pool again after `sleep`.
+        with concurrent.futures.ThreadPoolExecutor(1) as thread:
+            self._scheduler = thread.submit(Scheduler, self._layout, self._limits).result()
+            self._runner = thread.submit(Runner, loaded, step_config, self._limits, source.device).result()
         self._loop = Loop(self._scheduler, self._runner)
         logger.info(
             "%s on %s, %.2f GiB of KV cache in %d pages, max_model_len %d, %s attention (%s)",

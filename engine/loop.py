@@ -99,9 +99,9 @@ class Loop:
 
     def drop_pool(self) -> None:
         """For the loop's own thread."""
-        self._runner.free_pool()
-        self._scheduler.reset()
         self._unread = None
+        self._scheduler.reset()
+        self._runner.free_pool()
 
     def warm_up(self) -> None:
         """For the loop's own thread."""
@@ -122,7 +122,8 @@ class Loop:
             try:
                 self.turn()
             except BaseException as error:  # The table and the pool are donated, so either may be gone.
-                self.drop_pool()
+                with contextlib.suppress(Exception):  # A device in trouble must not keep the waiters from hearing.
+                    self.drop_pool()
                 failed, self._owners, self._unended = list(self._unended), {}, collections.Counter()
                 for job in failed:
                     self._jobs.pop(job.future, None)

@@ -107,10 +107,9 @@ class Runner:
 
     def free_pool(self) -> None:
         """Also after a failed step, which may have consumed it. The next launch makes a new one."""
-        # A traceback that someone keeps would otherwise keep the old pool beside the new.
-        for array in jax.tree.leaves(self._buffers):
+        arrays, self._buffers = jax.tree.leaves(self._buffers), None
+        for array in arrays:  # A traceback that someone keeps would otherwise keep the old pool beside the new.
             array.delete()
-        self._buffers = None
 
     def close(self) -> None:
         self.free_pool()

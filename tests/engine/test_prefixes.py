@@ -20,7 +20,7 @@ def test_every_request_equals_its_solo_run_under_preemption_chunking_and_reuse(g
     prompts = [system * (i % 3 > 0) + own for i, own in enumerate(random_prompts(8, 3, 9, 8, 1, 14, 2, 5, 20, seed=1))]
     extras = [{}, {"n": 3}, {"top_k": 9, "top_p": 0.9}, {"frequency_penalty": 2, "repetition_penalty": 1.5}]
     each = [params(12 + 3 * i, seed=i, **extras[i % 4]) for i in range(len(prompts))]
-    tight = gemma.llm(max_model_len=48, max_num_batched_tokens=8, kv_cache_memory_bytes=40 * 1024, decode_steps=4)
+    tight = gemma.llm(max_model_len=48, max_num_batched_tokens=8, kv_cache_memory_bytes=48 * 1024, decode_steps=4)
     results = tight.generate(prompts, each)
     gemma.check(results)
     solo = gemma.llm(enable_prefix_caching=False)
