@@ -3,10 +3,8 @@
 import argparse
 import contextlib
 import dataclasses
-import importlib.metadata
 import logging
 import os
-import platform
 import sys
 import warnings
 from collections.abc import Sequence
@@ -16,22 +14,24 @@ from typing import Any
 import jax
 
 import transom
+from transom.engine import cli_attention
 from transom.engine.batch_input import InputFile
 from transom.engine.batch_job import run_batch
 from transom.engine.batch_output import OutputFile
 from transom.engine.cli_flags import (
+    ATTENTION_FLAGS,
     DEFAULT_MAX_TOKENS,
     ENGINE_FLAGS,
     LOAD_FLAGS,
+    MODEL_FLAGS,
     RESULT_FLAGS,
     SAMPLING_FLAGS,
+    SIZE_FLAGS,
     Parser,
     given,
 )
-from transom.engine.compile_cache import compile_cache_folder
 from transom.engine.outputs import NOT_FINITE
 from transom.models.loading import Checkpoint
-from transom.models.registry import FAMILIES
 from transom.models.saving import check_destination
 from transom.models.weights import DTYPES
 from transom.pallas_kernels import dispatch
@@ -138,22 +138,6 @@ def _convert(args: argparse.Namespace) -> None:
     print(f"Saved {args.dest} in {model.dtype}", file=sys.stderr)
 
 
-def _info(args: argparse.Namespace) -> None:
-    device = dispatch.default_device()
-    obstacle = dispatch.device_obstacle(device)
-    packages = ("jax", "jaxlib", "flax", "orbax-checkpoint", "tokenizers")
-    facts = {"transom": transom.__version__, "python": platform.python_version()}
-    facts |= {name: importlib.metadata.version(name) for name in packages}
-    facts |= {
-        "devices": f"{jax.local_device_count(device.platform)} x {device.device_kind}",
-        "decode attention": f"xla ({obstacle})" if obstacle else "mosaic",
-        "architectures": ", ".join(FAMILIES),
-        "compile cache": str(compile_cache_folder() or "off"),
-    }
-    for name, value in facts.items():
-        print(f"{name + ':':18}{value}")
-
-
 def _parser() -> Parser:
     parser = Parser(prog="transom", description=transom.__doc__)
     parser.add_argument("--version", action="version", version=transom.__version__)
@@ -185,7 +169,17 @@ def _parser() -> Parser:
     convert.add_argument("--overwrite", action="store_true", help="replace an earlier Transom checkpoint")
     convert.add_flags("loading", LOAD_FLAGS)
 
-    commands.add_parser("info", help="show versions, devices and the attention backend").set_defaults(run=_info)
+    info = commands.add_parser("info", help="show versions, devices and the attention backend")
+    info.set_defaults(run=cli_attention.info)
+    info.add_argument("--model", help="also say which attention this model gets, and why")
+    info.add_flags("engine", MODEL_FLAGS | ATTENTION_FLAGS)
+
+    tune = commands.add_parser("tune", help="find the fastest attention settings for a model on this device")
+    tune.set_defaults(run=cli_attention.tune)
+    tune.add_argument("--model", default=DEFAULT_MODEL, help="hub id or folder; default: %(default)s")
+    tune.add_argument("--context", type=int, default=2048, help="typical length of a sequence; default: %(default)s")
+    tune.add_argument("--force", action="store_true", help="time shapes that have been tuned before too")
+    tune.add_flags("engine", MODEL_FLAGS | ATTENTION_FLAGS | SIZE_FLAGS)
     return parser
 
 

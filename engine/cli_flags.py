@@ -3,6 +3,7 @@
 import argparse
 from typing import Any, NoReturn
 
+from transom.engine.attention_plan import KV_DTYPES
 from transom.engine.sampling import LOGPROBS_MODES
 from transom.models.loading import LOAD_FORMATS
 from transom.models.weights import DTYPES
@@ -25,19 +26,26 @@ LOAD_FLAGS: Flags = {
     "revision": {"help": "branch, tag or commit of a hub id"},
     "load_format": {"choices": LOAD_FORMATS, "help": "dummy draws random weights"},
 }
-ENGINE_FLAGS: Flags = LOAD_FLAGS | {
-    "tokenizer": {"help": "hub id or folder whose tokenizer replaces the model's"},
-    "dtype": {"choices": DTYPES, "help": "default: float32 on a CPU, 16 bits on a GPU"},
-    "kv_cache_dtype": {"choices": DTYPES, "help": "default: the model's dtype"},
+ATTENTION_FLAGS: Flags = {
+    "kv_cache_dtype": {"choices": KV_DTYPES, "help": "default: the model's dtype"},
     "page_size": {"type": int, "help": "tokens per page"},
+    "attention_backend": {"choices": BACKENDS, "help": "what computes attention"},
+    "attention_window": {"type": int, "help": "see no more than this many of the latest tokens"},
+    "sink_tokens": {"type": int, "help": "with --attention-window, also see this many of the first tokens"},
+}
+MODEL_FLAGS: Flags = LOAD_FLAGS | {"dtype": {"choices": DTYPES, "help": "default: float32 on a CPU, 16 bits on a GPU"}}
+SIZE_FLAGS: Flags = {
     "max_model_len": {"type": int, "help": "most tokens in a prompt and its answer together"},
     "max_num_seqs": {"type": int, "help": "most sequences that run at once"},
     "max_num_batched_tokens": {"type": int, "help": "most tokens in a step"},
+}
+ENGINE_FLAGS: Flags = MODEL_FLAGS | ATTENTION_FLAGS | SIZE_FLAGS
+ENGINE_FLAGS |= {
+    "tokenizer": {"help": "hub id or folder whose tokenizer replaces the model's"},
     "kv_cache_memory_bytes": {"type": int, "help": "size of the KV cache"},
     "gpu_memory_utilization": {"type": float, "help": "share of JAX's GPU memory to fill"},
     "enable_prefix_caching": {"action": argparse.BooleanOptionalAction, "help": "reuse the pages of earlier prompts"},
     "logprobs_mode": {"choices": LOGPROBS_MODES, "help": "report the model's distribution, or the sampled one"},
-    "attention_backend": {"choices": BACKENDS, "help": "what serves decode steps"},
 }
 SAMPLING_FLAGS: Flags = {
     "temperature": {"type": float, "help": "0 is greedy; default: from generation_config.json"},

@@ -1,12 +1,13 @@
 """Turns on JAX's persistent compile cache, so that a second start does not compile again."""
 
 import logging
-import os
 import tempfile
 from pathlib import Path
 
 import jax
 from jax.experimental.compilation_cache import compilation_cache
+
+from transom.pallas_kernels.tuning_cache import cache_folder
 
 logger = logging.getLogger("transom")
 
@@ -16,8 +17,7 @@ def compile_cache_folder() -> Path | None:
     settings = jax.config.values
     if not settings["jax_enable_compilation_cache"]:
         return None
-    base = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
-    return Path(settings["jax_compilation_cache_dir"] or base / "transom" / "xla")
+    return Path(settings["jax_compilation_cache_dir"] or cache_folder() / "xla")
 
 
 def enable_compile_cache() -> None:

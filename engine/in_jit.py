@@ -11,17 +11,18 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from transom.engine import generation_config, model_source
+from transom.engine import generation_config
+from transom.engine.attention_plan import plan_attention
 from transom.engine.checks import check_int, check_token_ids
 from transom.engine.sampling import Samples, Settings, is_processed
 from transom.engine.sampling_params import SamplingParams
 from transom.engine.step import Cache, DecodeState, StepConfig, allocate_cache, step
 from transom.engine.step_input import StepInput
 from transom.kvcache import BlockTable
-from transom.kvcache.pages import token_positions
 from transom.models import CausalLM
 from transom.models.files import SideFiles
 from transom.pallas_kernels import dispatch
+from transom.pallas_kernels.masks import token_positions
 
 _PREFILL_TOKENS = 2048  # In one step, over all rows.
 _MIN_CHUNK = 16
@@ -51,6 +52,8 @@ def generate(
     kv_cache_dtype: str | None = None,
     page_size: int = 64,
     attention_backend: str = "auto",
+    attention_window: int | None = None,
+    sink_tokens: int = 0,
 ) -> Generation:
     """Continues each row of `tokens`, with no call to the host. It works inside `jax.jit`, and has no gradient.
 
@@ -73,25 +76,34 @@ def generate(
         kv_cache_dtype: As for `LLM`.
         page_size: As for `LLM`.
         attention_backend: As for `LLM`.
+        attention_window: As for `LLM`. It lifts the model's `max_len`.
+        sink_tokens: As for `LLM`.
     """
     if not isinstance(model, CausalLM):
         raise ValueError(f"model must come from transom.load, got {type(model).__name__}")
-    tokens, lengths = _check_prompts(model, tokens, lengths)
+    plan = plan_attention(
+        model,
+        dispatch.default_device(),
+        page_size=page_size,
+        kv_cache_dtype=kv_cache_dtype,
+        attention_backend=attention_backend,
+        attention_window=attention_window,
+        sink_tokens=sink_tokens,
+    )
+    tokens, lengths = _check_prompts(tokens, lengths, model.vocab_size, plan.max_len(model))
     given: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
     params = SamplingParams(stop_token_ids=stop_token_ids, ignore_eos=ignore_eos)
     columns = {name: _per_row(name, value, len(tokens)) for name, value in given.items()}
     if key is None and not (isinstance(temperature, numbers.Real) and temperature == 0):
         raise ValueError("sampling needs a key: pass one, or temperature=0")
     stop_ids = set(check_token_ids(params.stop_token_ids or (), model.vocab_size))
-    layout = model_source.plan_layout(model, page_size=page_size, kv_cache_dtype=kv_cache_dtype)
-    choice = model_source.choose_decode_backend(attention_backend, model, layout, dispatch.default_device())
     return _generate(
         lax.stop_gradient(model),
         tokens,
         lengths,
         jax.random.bits(jax.random.key(0) if key is None else key, (len(tokens), 2), jnp.uint32),
         lax.stop_gradient(Settings(**columns)),
-        config=StepConfig(layout=layout, backend=choice.backend, processed=is_processed(logprobs_mode)),
+        config=StepConfig(attention=plan, processed=is_processed(logprobs_mode)),
         max_new_tokens=check_int("max_new_tokens", max_new_tokens, 1, 2**30),
         stop_ids=tuple(sorted(stop_ids if ignore_eos else stop_ids | _eos_ids(model.side_files))),
     )
@@ -116,7 +128,7 @@ def _per_row(name: str, value: Any, batch: int) -> jax.Array:
     return column
 
 
-def _check_prompts(model: CausalLM, tokens: Any, lengths: Any) -> tuple[jax.Array, jax.Array]:
+def _check_prompts(tokens: Any, lengths: Any, vocab_size: int, max_len: int) -> tuple[jax.Array, jax.Array]:
     known_tokens, known_lengths = _concrete(tokens), _concrete(lengths)
     tokens, lengths = jnp.asarray(tokens), jnp.asarray(lengths)
     if tokens.ndim != 2 or tokens.size == 0 or not jnp.issubdtype(tokens.dtype, jnp.integer):
@@ -125,9 +137,9 @@ def _check_prompts(model: CausalLM, tokens: Any, lengths: Any) -> tuple[jax.Arra
     if lengths.shape != (batch,) or not jnp.issubdtype(lengths.dtype, jnp.integer):
         raise ValueError(f"lengths must be {batch} integers, one per row, got {lengths.dtype}{list(lengths.shape)}")
     for row, length in enumerate(() if known_lengths is None else known_lengths.tolist()):
-        check_int(f"lengths[{row}]", length, 0, min(width, model.max_len - 1))
+        check_int(f"lengths[{row}]", length, 0, min(width, max_len - 1))
         if known_tokens is not None:
-            check_token_ids(known_tokens[row, :length], model.vocab_size)
+            check_token_ids(known_tokens[row, :length], vocab_size)
     return tokens.astype(jnp.int32), lengths.astype(jnp.int32)
 
 
@@ -145,14 +157,15 @@ def _generate(
 ) -> Generation:
     (batch, width), layout = tokens.shape, config.layout
     rows = jnp.arange(batch, dtype=jnp.int32)
-    lengths = jnp.where((lengths > 0) & (lengths <= min(width, model.max_len - 1)), lengths, 0)
+    max_len = min(width + max_new_tokens, config.attention.max_len(model))
+    lengths = jnp.where((lengths > 0) & (lengths <= min(width, max_len - 1)), lengths, 0)
     tokens = jnp.where(tokens < 0, model.vocab_size, tokens)  # Still a bad id, and not taken for FROM_STATE.
-    max_len = min(width + max_new_tokens, model.max_len)
     # Prompts go in chunks, so that a sliding layer never needs pages for a whole one.
     chunk = min(width, max(_PREFILL_TOKENS // batch, _MIN_CHUNK))
     num_pages = batch * layout.sequence_pages(max_len, chunk)
-    sizes: dict[str, Any] = {"num_pages": num_pages, "page_size": layout.page_size, "max_len": max_len}
-    table = BlockTable.create(**sizes, num_slots=batch, windows=layout.windows, max_uncommitted=chunk)
+    table = BlockTable.create(
+        num_pages=num_pages, num_slots=batch, max_len=max_len, max_uncommitted=chunk, **layout.table_options
+    )
     cache = allocate_cache(layout, num_pages, dispatch.default_device().platform)
     matrix = jnp.stack([jnp.broadcast_to(jnp.asarray(column, jnp.float32), batch) for column in settings])
 
@@ -160,7 +173,7 @@ def _generate(
         cache: Cache, table: BlockTable, ids: jax.Array, counts: jax.Array, decode: bool
     ) -> tuple[Cache, BlockTable, Samples]:
         table, _ = table.reserve(counts)  # The pool has room for every row's worst case.
-        groups = range(len(layout.windows))
+        groups = range(len(layout.groups))
         inputs = StepInput(
             tokens=ids,
             cu_q_lens=_bounds(counts),

@@ -31,6 +31,30 @@ class Limits:
         return 2 * self.max_num_batched_tokens
 
 
+def requested_limits(
+    device: Any,
+    *,
+    model_len: int,
+    max_model_len: int | None = None,
+    max_num_seqs: int | None = None,
+    max_num_batched_tokens: int | None = None,
+) -> Limits:
+    """The options, or their defaults, before memory has had its say."""
+
+    def option(name: str, value: int | None, default: int, low: int = 1, high: int = 2**20) -> int:
+        return default if value is None else check_int(name, value, low, high)
+
+    on_cpu = device.platform == "cpu"
+    step_tokens = option("max_num_batched_tokens", max_num_batched_tokens, 512 if on_cpu else 2048)
+    return Limits(
+        max_model_len=option("max_model_len", max_model_len, model_len, 2, model_len),
+        max_num_seqs=option("max_num_seqs", max_num_seqs, 32 if on_cpu else 256, high=2**14),
+        max_num_batched_tokens=step_tokens,
+        num_pages=0,
+        decode_steps=min(_DECODE_STEPS.get(device.platform, 1), step_tokens),
+    )
+
+
 def plan_limits(
     layout: KVLayout,
     device: Any,
@@ -49,19 +73,13 @@ def plan_limits(
     `model_len` is the model's own limit, and `pending_weight_bytes` what is still to be loaded onto `device`.
     `working_bytes` gives what the engine keeps besides weights and pages, and what a step needs while it runs.
     """
-
-    def option(name: str, value: int | None, default: int, low: int = 1, high: int = 2**20) -> int:
-        return default if value is None else check_int(name, value, low, high)
-
-    on_cpu = device.platform == "cpu"
     utilization = check_float("gpu_memory_utilization", gpu_memory_utilization, 0, 1)
-    step_tokens = option("max_num_batched_tokens", max_num_batched_tokens, 512 if on_cpu else 2048)
-    limits = Limits(
-        max_model_len=option("max_model_len", max_model_len, model_len, 2, model_len),
-        max_num_seqs=option("max_num_seqs", max_num_seqs, 32 if on_cpu else 256, high=2**14),
-        max_num_batched_tokens=step_tokens,
-        num_pages=0,
-        decode_steps=min(_DECODE_STEPS.get(device.platform, 1), step_tokens),
+    limits = requested_limits(
+        device,
+        model_len=model_len,
+        max_model_len=max_model_len,
+        max_num_seqs=max_num_seqs,
+        max_num_batched_tokens=max_num_batched_tokens,
     )
 
     def sequence_bytes(length: int) -> int:

@@ -13,6 +13,7 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from transom.engine import generation_config, model_source, programs
+from transom.engine.attention_plan import plan_attention
 from transom.engine.chat_template import Message
 from transom.engine.checks import check_flag, check_int
 from transom.engine.compile_cache import enable_compile_cache
@@ -47,7 +48,7 @@ class LLM:
         config: As for `transom.load`.
         revision: As for `transom.load`.
         dtype: As for `transom.load`. A loaded model keeps its own by default.
-        kv_cache_dtype: `"float32"`, `"bfloat16"` or `"float16"`. Defaults to `dtype`.
+        kv_cache_dtype: `"float32"`, `"bfloat16"`, `"float16"`, `"fp8"` or `"int8"`. Defaults to `dtype`.
         page_size: Tokens per page.
         max_model_len: Most tokens in a prompt and its answer together. Defaults to the model's
             limit, or to what the KV cache holds if that is less.
@@ -57,7 +58,10 @@ class LLM:
         gpu_memory_utilization: Without `kv_cache_memory_bytes`, the share of JAX's GPU memory
             that is in use once the cache exists.
         enable_prefix_caching: Reuse the keys and values of earlier requests that began with the same tokens.
-        attention_backend: `"auto"`, `"mosaic"` or `"xla"`, for decoding. Prompts use XLA.
+        attention_backend: `"auto"`, `"mosaic"` or `"xla"`.
+        attention_window: Lets no layer see more than this many of the latest tokens. A sequence's pages
+            then stop growing, and it may pass the model's limit.
+        sink_tokens: How many of the first tokens stay in view besides, as in StreamingLLM.
         logprobs_mode: `"raw_logprobs"` reports the model's distribution, and `"processed_logprobs"` the
             one that was sampled.
         seed: Makes the draws of requests that have no seed of their own repeatable.
@@ -81,6 +85,8 @@ class LLM:
         gpu_memory_utilization: float = 0.9,
         enable_prefix_caching: bool = True,
         attention_backend: str = "auto",
+        attention_window: int | None = None,
+        sink_tokens: int = 0,
         logprobs_mode: str = "raw_logprobs",
         seed: int | None = None,
         load_format: str = "auto",
@@ -96,13 +102,21 @@ class LLM:
         self._files, self._shapes = source.model.side_files, model_source.weight_shapes(source.model)
         text_codec = generation_config.open_tokenizer(self._files)
         eos_ids = generation_config.eos_token_ids(self._files, text_codec)
-        self._layout = model_source.plan_layout(source.model, page_size=page_size, kv_cache_dtype=kv_cache_dtype)
-        self._backend = model_source.choose_decode_backend(attention_backend, source.model, self._layout, source.device)
-        step_config = StepConfig(layout=self._layout, backend=self._backend.backend, processed=processed)
+        self._attention = plan_attention(
+            source.model,
+            source.device,
+            page_size=page_size,
+            kv_cache_dtype=kv_cache_dtype,
+            attention_backend=attention_backend,
+            attention_window=attention_window,
+            sink_tokens=sink_tokens,
+        )
+        self._layout = self._attention.layout
+        step_config = StepConfig(attention=self._attention, processed=processed)
         self._limits = plan_limits(
             self._layout,
             source.device,
-            model_len=source.model.max_len,
+            model_len=self._attention.max_len(source.model),
             pending_weight_bytes=source.pending_bytes,
             working_bytes=functools.partial(programs.working_bytes, source.model, step_config, source.device),
             max_model_len=max_model_len,
@@ -134,8 +148,8 @@ class LLM:
             self.stats()["kv_cache_memory_bytes"] / 2**30,
             self._limits.num_pages,
             self._limits.max_model_len,
-            self._backend.backend,
-            self._backend.reason,
+            self._attention.decode.backend,
+            self._attention.decode.reason,
         )
 
     def generate(
@@ -247,8 +261,9 @@ class LLM:
     def stats(self) -> dict[str, Any]:
         """Settings as they were resolved, and counts since the start."""
         return {
-            "attention_backend": self._backend.backend,
-            "attention_backend_reason": self._backend.reason,
+            "attention_backend": self._attention.decode.backend,
+            "attention_backend_reason": self._attention.decode.reason,
+            "prompt_attention_backend": self._attention.prompt.backend,
             "max_model_len": self._limits.max_model_len,
             "kv_cache_memory_bytes": self._limits.num_pages * self._layout.page_bytes,
             "peak_kv_bytes_used": self._scheduler.peak_pages * self._layout.page_bytes,

@@ -7,8 +7,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from transom.engine.checks import check_int
-from transom.kvcache.layout import KVLayout
 from transom.models import CausalLM
 from transom.models.hub import Source
 from transom.models.loading import Checkpoint, ConfigSource, read_side_files
@@ -102,27 +100,3 @@ def place_weights(leaves: list[Any], dtype: np.dtype, device: Any) -> list[jax.A
         return x if x.dtype == dtype and not x.weak_type else x.astype(dtype)
 
     return jax.block_until_ready(list(map(place, leaves)))
-
-
-def plan_layout(model: CausalLM, *, page_size: int, kv_cache_dtype: str | None) -> KVLayout:
-    specs = model.attention_specs
-    [(kv_heads, head_dim)] = {(spec.kv_heads, spec.head_dim) for spec in specs}  # One pool serves one geometry.
-    return KVLayout.plan(
-        [spec.window for spec in specs],
-        page_size=check_int("page_size", page_size, 1, 1024),
-        kv_heads=kv_heads,
-        head_dim=head_dim,
-        dtype=model.dtype if kv_cache_dtype in (None, "auto") else parse_dtype(kv_cache_dtype, "kv_cache_dtype"),
-    )
-
-
-def choose_decode_backend(requested: str, model: CausalLM, layout: KVLayout, device: Any) -> dispatch.Choice:
-    problem = dispatch.Problem(
-        dtype=model.dtype,
-        kv_dtype=layout.dtype,
-        head_dim=layout.head_dim,
-        page_size=layout.page_size,
-        group=max(spec.heads // spec.kv_heads for spec in model.attention_specs),
-        decode=True,
-    )
-    return dispatch.choose_backend(requested, problem, device)

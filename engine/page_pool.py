@@ -45,14 +45,13 @@ class PagePool:
         with jax.default_device(self._host):
             table = BlockTable.create(
                 num_pages=limits.num_pages,
-                page_size=layout.page_size,
+                **layout.table_options,
                 num_slots=limits.max_num_seqs,
                 max_len=limits.max_model_len,
-                windows=layout.windows,
                 max_uncommitted=limits.max_uncommitted,
             )
         self.table: BlockTable = jax.device_put(table, self._host)
-        self.prefixes = PrefixIndex(limits.num_pages, layout.page_size, layout.windows)
+        self.prefixes = PrefixIndex(limits.num_pages, layout.page_size, layout.groups)
         self.pages_in_use = 0
         self._in_use = np.zeros(limits.num_pages, bool)
         self._retained = np.zeros(limits.num_pages, bool)  # The cached pages, as the table knows them.
@@ -79,7 +78,7 @@ class PagePool:
     def count_new(self, chunks: Sequence[Chunk]) -> int:
         """The pages that `chunks` begin."""
         size = self._layout.page_size
-        return len(self._layout.windows) * sum((stop - 1) // size - (start - 1) // size for _, start, stop in chunks)
+        return len(self._layout.groups) * sum((stop - 1) // size - (start - 1) // size for _, start, stop in chunks)
 
     def reserve(self, chunks: Sequence[Chunk]) -> tuple[list[Chunk], np.ndarray]:
         """Evicts as need be. Returns the chunks that fit, and `[2, copies]`: pages to copy first, and where to."""
@@ -92,7 +91,7 @@ class PagePool:
             copies.append(np.stack([sources, targets])[:, targets >= 0])
             unfit = [chunk for chunk in unfit if not fits[chunk.request.slot]]
             # Rarely, that call made pages idle, or a shared last page needs room for its copy.
-            if not unfit or not self._evict_for(self.count_new(unfit) + len(unfit) * len(self._layout.windows)):
+            if not unfit or not self._evict_for(self.count_new(unfit) + len(unfit) * len(self._layout.groups)):
                 return [chunk for chunk in chunks if fits[chunk.request.slot]], np.concatenate(copies, axis=1)
 
     def rows(self, slots: Sequence[int]) -> tuple[list[np.ndarray], np.ndarray]:
@@ -120,7 +119,7 @@ class PagePool:
         return self.prefixes.evict(num_pages - free, ~self._in_use)
 
     def _rows_to_attach(self) -> list[jax.Array]:
-        groups = range(len(self._layout.windows))
+        groups = range(len(self._layout.groups))
         tables = [np.full(self.table.page_table(group).shape, -1, np.int32) for group in groups]
         for slot, rows in self._attached.items():
             for table, row in zip(tables, rows, strict=True):

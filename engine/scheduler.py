@@ -143,7 +143,8 @@ class Scheduler:
         for number, key in request.keys_between(start, request.committed, size):
             for group, table in enumerate(batch.page_tables):
                 departed = (stop - int(batch.kv_lens[group, row])) // size
-                self.pool.prefixes.publish(group, key, int(table[row, number - departed]), number)
+                column = number if number < self._layout.groups[group].sink_pages(size) else number - departed
+                self.pool.prefixes.publish(group, key, int(table[row, column]), number)
 
     def _make_room(self) -> None:
         if len(self._running) == 1:  # It fits alone, unless the index makes it copy its last page.
@@ -158,7 +159,7 @@ class Scheduler:
     def _vacate(self, request: Request) -> None:
         # An unread step may still write to these pages. Steps run in order, so their next owner writes later.
         self.pool.release(request.slot)
-        if request.salt is not None and any(self._layout.windows):
+        if request.salt is not None and any(reach.window for reach in self._layout.groups):
             # Pages that left a window long ago are as useful as the rest of their prefix.
             self.pool.prefixes.refresh(request.page_keys(request.committed, self._layout.page_size))
         heapq.heappush(self._free_slots, request.slot)

@@ -9,26 +9,30 @@ import jax.numpy as jnp
 from jax import lax
 
 from transom.engine.adjustments import Adjustments
+from transom.engine.attention_plan import AttentionPlan
 from transom.engine.sampling import Samples, Settings, sample
 from transom.engine.step_input import FROM_STATE, StepInput
-from transom.kvcache import allocate_pages
+from transom.kvcache import allocate_pages, rotate_and_write
 from transom.kvcache.layout import KVLayout
-from transom.kvcache.pages import token_positions, write_pages
 from transom.models import CausalLM
 from transom.models.layers import AttentionSpec
 from transom.pallas_kernels import paged_attention
-from transom.pallas_kernels.storage import storage_dtype
+from transom.pallas_kernels.masks import token_positions
+from transom.pallas_kernels.storage import Pages, storage_dtype
 
-Cache = list[tuple[jax.Array, jax.Array]]  # The pool's pairs of K and V arrays.
+Cache = list[tuple[Pages, Pages]]  # The pool's pairs of K and V arrays.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class StepConfig:
     """What is the same in every step of an engine."""
 
-    layout: KVLayout
-    backend: str  # For sequences that feed one token.
+    attention: AttentionPlan
     processed: bool  # Report log-probabilities of the distribution that was sampled.
+
+    @property
+    def layout(self) -> KVLayout:
+        return self.attention.layout
 
 
 class DecodeState(NamedTuple):
@@ -53,7 +57,7 @@ def step(
     model: CausalLM, cache: Cache, state: DecodeState, inputs: StepInput, *, config: StepConfig, decode: bool
 ) -> tuple[Cache, DecodeState, StepOutput]:
     """Feeds each sequence's new tokens, one each if `decode`, stores their keys and values, and samples."""
-    cache = list(cache)
+    cache, plan = list(cache), config.attention
     cu_q_lens = None if decode else inputs.cu_q_lens
     seq, positions = token_positions(len(inputs.tokens), inputs.lengths, cu_q_lens)
     tokens = jnp.where(inputs.tokens == FROM_STATE, state.last_tokens[inputs.slots[seq]], inputs.tokens)
@@ -61,20 +65,31 @@ def step(
     single = jnp.diff(inputs.cu_q_lens) == 1
 
     def attend(spec: AttentionSpec, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-        group, pair = config.layout.places[spec.layer]
+        group, pair = plan.layout.places[spec.layer]
         table, lens = inputs.page_tables[group], inputs.kv_lens[group]
-        cache[pair] = write_pages(k, v, *cache[pair], table, lens, cu_q_lens)
-        attention = functools.partial(paged_attention, scale=spec.scale, window=spec.window)
-        if decode:
-            return attention(q, *cache[pair], table, lens, backend=config.backend)
-        if config.backend == "xla":
-            return attention(q, *cache[pair], table, lens, cu_q_lens, backend="xla")
-        # The Mosaic kernel takes the sequences that are decoding. A length of 0 hides a sequence from a call.
-        prompts = attention(q, *cache[pair], table, jnp.where(single, 0, lens), cu_q_lens, backend="xla")
-        decodes = attention(q[last], *cache[pair], table, jnp.where(single, lens, 0), backend=config.backend)
+        window, sink_tokens = plan.layout.groups[group]
+        rope, sink_q = dataclasses.replace(spec.rope, exact=plan.endless), None
+        if window and sink_tokens:
+            # Keys keep their first rotation. To the sinks, a query stands where it would if the gap were closed.
+            sink_q = rope.queries(q, jnp.minimum(positions, sink_tokens + window - 1))
+        q, k_pages, v_pages = rotate_and_write(
+            q, k, v, *cache[pair], table, lens, cu_q_lens, rope=rope, position_offsets=inputs.lengths - lens
+        )
+        cache[pair] = k_pages, v_pages
+
+        def attention(queries: Any, lens: jax.Array, bounds: jax.Array | None) -> jax.Array:
+            options: dict[str, Any] = {"scale": spec.scale, "window": window, "sink_tokens": sink_tokens}
+            options["backend"] = (plan.decode if bounds is None else plan.prompt).backend
+            return paged_attention(queries[0], k_pages, v_pages, table, lens, bounds, sink_q=queries[1], **options)
+
+        if decode or plan.decode.backend == plan.prompt.backend:
+            return attention((q, sink_q), lens, cu_q_lens)
+        # A length of 0 hides a sequence from a call.
+        prompts = attention((q, sink_q), jnp.where(single, 0, lens), cu_q_lens)
+        decodes = attention(jax.tree.map(lambda x: x[last], (q, sink_q)), jnp.where(single, lens, 0), None)
         return jnp.where(single[seq, None, None], decodes[seq], prompts)
 
-    hidden = model.hidden_states(tokens, positions, attend)
+    hidden = model.hidden_states(tokens, attend)
     logits = model.logits(hidden if decode else hidden[last])
     settings, adjustments, adjust = Settings._make(inputs.settings), state.adjustments, None
     if adjustments is not None:

@@ -9,7 +9,7 @@ import numpy as np
 from transom.engine.limits import Limits
 from transom.engine.request import Batch
 from transom.engine.sampling import Settings
-from transom.kvcache.layout import KVLayout, row_pages
+from transom.kvcache.layout import KVLayout
 
 FROM_STATE = -1  # In place of a token id: use the last token sampled in this row's slot.
 
@@ -43,7 +43,7 @@ class Bucket:
         budget = limits.max_num_batched_tokens
         most_seqs = min(limits.max_num_seqs, budget)
         lengths = limits.max_model_len, limits.max_uncommitted
-        widths = tuple(row_pages(window, layout.page_size, *lengths) for window in layout.windows)
+        widths = tuple(reach.row_pages(layout.page_size, *lengths) for reach in layout.groups)
         # Padding a small prompt costs less than compiling another step, so small sizes are further apart.
         most_tokens = min(budget, most_seqs * limits.max_model_len)
         tokens = sorted({min(size, most_tokens) for size in (32, 128, *(2**i for i in range(9, 21)))})

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from transom.kvcache.layout import row_pages
+from transom.kvcache.layout import Reach
 
 _NO_PAGE = -1
 
@@ -37,7 +37,7 @@ class BlockTable:
 
     A step calls `reserve`, writes and attends through `page_table` and `kv_lens`, and then calls
     `commit` for the tokens it keeps and `rewind` for the rest. A sliding row holds only its live
-    pages, from column 0, so its `kv_lens` count from the first of them.
+    pages, after those of its sink tokens, and its `kv_lens` leave out the pages that have gone.
     """
 
     lengths: jax.Array  # [slots]: tokens that have a place, committed or not.
@@ -46,6 +46,7 @@ class BlockTable:
     _owners: jax.Array  # [pages]: rows that hold the page, plus its retains. 0 means free.
     page_size: int = dataclasses.field(metadata={"static": True})
     windows: tuple[int | None, ...] = dataclasses.field(metadata={"static": True})
+    sink_tokens: tuple[int, ...] = dataclasses.field(metadata={"static": True})
     max_len: int = dataclasses.field(metadata={"static": True})
     max_uncommitted: int = dataclasses.field(metadata={"static": True})
 
@@ -59,6 +60,7 @@ class BlockTable:
         max_len: int,
         windows: Sequence[int | None] = (None,),
         max_uncommitted: int | None = None,
+        sink_tokens: int | Sequence[int] = 0,
     ) -> "BlockTable":
         """An empty table.
 
@@ -70,6 +72,8 @@ class BlockTable:
             windows: One per group. None is full attention.
             max_uncommitted: Most tokens that a sequence may have reserved and not yet committed. It
                 bounds the width of sliding rows. Defaults to `max_len`.
+            sink_tokens: How many of a sequence's first tokens keep their pages after they leave the
+                window. One number, or one per group.
         """
         max_uncommitted = max_len if max_uncommitted is None else max_uncommitted
         sizes = {
@@ -84,7 +88,10 @@ class BlockTable:
                 raise ValueError(f"{name} must be an integer from 1 to 2**31 - 1, got {size!r}")
         if not windows:
             raise ValueError("windows must name at least one group")
-        widths = [row_pages(window, page_size, max_len, max_uncommitted) for window in windows]
+        sinks = tuple(sink_tokens) if isinstance(sink_tokens, Sequence) else (sink_tokens,) * len(windows)
+        if len(sinks) != len(windows) or not all(isinstance(n, numbers.Integral) and 0 <= n < 2**31 for n in sinks):
+            raise ValueError(f"sink_tokens must be an integer of at least 0, or one per group, got {sink_tokens!r}")
+        widths = [reach.row_pages(page_size, max_len, max_uncommitted) for reach in map(Reach, windows, sinks)]
         return cls(
             lengths=jnp.zeros(num_slots, jnp.int32),
             committed=jnp.zeros(num_slots, jnp.int32),
@@ -92,6 +99,7 @@ class BlockTable:
             _owners=jnp.zeros(num_pages, jnp.int32),
             page_size=page_size,
             windows=tuple(windows),
+            sink_tokens=sinks,
             max_len=max_len,
             max_uncommitted=max_uncommitted,
         )
@@ -114,8 +122,8 @@ class BlockTable:
         return self._rows[group]
 
     def kv_lens(self, group: int = 0) -> jax.Array:
-        """`[slots]`: each sequence's length, counted from the first page in its row."""
-        return self.lengths - self._first_page(group) * self.page_size
+        """`[slots]`: each sequence's length, less the pages that have left its row."""
+        return self.lengths - self._num_departed(group) * self.page_size
 
     def reserve(self, num_tokens: ArrayLike) -> tuple["BlockTable", Reservation]:
         """Makes room for `num_tokens` more tokens in each slot, in every group or in none.
@@ -178,9 +186,11 @@ class BlockTable:
         new_rows = list(self._rows)
         for group, rows in enumerate(self._rows):
             if self.windows[group] is not None:
-                shift = (table._first_page(group) - self._first_page(group))[:, None]
-                table = table.drop(jnp.where(_columns(rows) < shift, rows, _NO_PAGE))
-                new_rows[group] = jnp.take_along_axis(rows, _columns(rows) + shift, axis=1, fill_value=_NO_PAGE)
+                shift = (table._num_departed(group) - self._num_departed(group))[:, None]
+                kept, column = self._sink_pages(group), _columns(rows)
+                shift = jnp.where(column < kept, 0, shift)
+                table = table.drop(jnp.where((column >= kept) & (column - kept < shift), rows, _NO_PAGE))
+                new_rows[group] = jnp.take_along_axis(rows, column + shift, axis=1, fill_value=_NO_PAGE)
         return dataclasses.replace(table, _rows=tuple(new_rows))
 
     def rewind(self, num_tokens: ArrayLike) -> "BlockTable":
@@ -258,12 +268,15 @@ class BlockTable:
             new_rows.append(jnp.where(keep, rows, _NO_PAGE))
         return dataclasses.replace(table, _rows=tuple(new_rows))
 
-    def _first_page(self, group: int) -> jax.Array:
+    def _num_departed(self, group: int) -> jax.Array:
         """How many pages have left each row. It follows the committed length, so a rewind needs none of them."""
         window = self.windows[group]
         if window is None:
             return jnp.zeros_like(self.committed)
-        return jnp.maximum(self.committed - (window - 1), 0) // self.page_size
+        return jnp.maximum((self.committed - (window - 1)) // self.page_size - self._sink_pages(group), 0)
+
+    def _sink_pages(self, group: int) -> int:
+        return Reach(self.windows[group], self.sink_tokens[group]).sink_pages(self.page_size)
 
     def _num_held(self, group: int) -> jax.Array:
         return -(-self.kv_lens(group) // self.page_size)

@@ -3,30 +3,43 @@
 import collections
 import dataclasses
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-
-def first_live_page(window: int | None, page_size: int, committed: int) -> int:
-    """The first page that the query after `committed` tokens sees."""
-    return 0 if window is None else max(committed - (window - 1), 0) // page_size
+from transom.pallas_kernels.storage import LARGEST, SCALE_DTYPE
 
 
-def row_pages(window: int | None, page_size: int, length: int, uncommitted: int) -> int:
-    """The most pages that a group holds for a sequence of up to `length` tokens."""
-    pages = -(-length // page_size)
-    if window is None:
-        return pages
-    # The live keys are the window - 1 before the first uncommitted token, and all after it. At
-    # worst they begin in the last place of a page.
-    return min(pages, -(-(window + uncommitted - 2) // page_size) + 1)
+class Reach(NamedTuple):
+    """The keys that a layer's queries see: the last `window`, or all if that is None, and the first `sink_tokens`."""
+
+    window: int | None
+    sink_tokens: int = 0
+
+    def sink_pages(self, page_size: int) -> int:
+        return -(-self.sink_tokens // page_size)
+
+    def departed_pages(self, page_size: int, committed: int) -> int:
+        """How many pages after the sinks' the query that follows `committed` tokens no longer sees."""
+        if self.window is None:
+            return 0
+        return max((committed - (self.window - 1)) // page_size - self.sink_pages(page_size), 0)
+
+    def row_pages(self, page_size: int, length: int, uncommitted: int) -> int:
+        """The most pages that a group holds for a sequence of up to `length` tokens."""
+        pages = -(-length // page_size)
+        if self.window is None:
+            return pages
+        # The live keys are the window - 1 before the first uncommitted token, and all after it. At
+        # worst they begin in the last place of a page.
+        return min(pages, self.sink_pages(page_size) + -(-(self.window + uncommitted - 2) // page_size) + 1)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class KVLayout:
     """A pool of `num_pairs` pairs of K and V arrays, in which a page id names that page of every pair.
 
-    Layers of one window form groups of up to `num_pairs`, and a group's j-th layer uses pair j. Any
+    Layers of one reach form groups of up to `num_pairs`, and a group's j-th layer uses pair j. Any
     page can thus serve any group, and no split between windows is fixed in advance.
     """
 
@@ -35,41 +48,52 @@ class KVLayout:
     head_dim: int
     dtype: np.dtype
     num_pairs: int
-    windows: tuple[int | None, ...]  # Of each group.
+    groups: tuple[Reach, ...]
     places: tuple[tuple[int, int], ...]  # The group and the pair of each layer.
 
     @classmethod
     def plan(
-        cls, layer_windows: Sequence[int | None], *, page_size: int, kv_heads: int, head_dim: int, dtype: np.dtype
+        cls, layers: Sequence[Reach], *, page_size: int, kv_heads: int, head_dim: int, dtype: np.dtype
     ) -> "KVLayout":
-        counts = collections.Counter(layer_windows)
+        counts = collections.Counter(layers)
         # A group that is not full leaves part of each page unused: take the size that wastes least.
         num_pairs = min(counts.values(), key=lambda size: (sum(-count % size for count in counts.values()), -size))
-        groups: dict[tuple[int | None, int], int] = {}
-        seen: collections.Counter[int | None] = collections.Counter()
+        groups: dict[tuple[Reach, int], int] = {}
+        seen: collections.Counter[Reach] = collections.Counter()
         places = []
-        for window in layer_windows:
-            nth_group, pair = divmod(seen[window], num_pairs)
-            seen[window] += 1
-            places.append((groups.setdefault((window, nth_group), len(groups)), pair))
+        for reach in layers:
+            nth_group, pair = divmod(seen[reach], num_pairs)
+            seen[reach] += 1
+            places.append((groups.setdefault((reach, nth_group), len(groups)), pair))
         return cls(
             page_size=page_size,
             kv_heads=kv_heads,
             head_dim=head_dim,
             dtype=np.dtype(dtype),
             num_pairs=num_pairs,
-            windows=tuple(window for window, _ in groups),
+            groups=tuple(reach for reach, _ in groups),
             places=tuple(places),
         )
 
     @property
+    def scaled(self) -> bool:
+        return self.dtype in LARGEST
+
+    @property
     def page_bytes(self) -> int:
         """What one page id costs across all pairs."""
-        return 2 * self.num_pairs * self.kv_heads * self.page_size * self.head_dim * self.dtype.itemsize
+        vector = self.head_dim * self.dtype.itemsize + self.scaled * SCALE_DTYPE.itemsize
+        return 2 * self.num_pairs * self.kv_heads * self.page_size * vector
+
+    @property
+    def table_options(self) -> dict[str, Any]:
+        """For `BlockTable.create`."""
+        windows, sink_tokens = zip(*self.groups, strict=True)
+        return {"page_size": self.page_size, "windows": windows, "sink_tokens": sink_tokens}
 
     def pages_within(self, budget_bytes: int) -> int:
         return budget_bytes // self.page_bytes
 
     def sequence_pages(self, length: int, uncommitted: int) -> int:
         """The most pages that a sequence of up to `length` tokens holds, over all groups."""
-        return sum(row_pages(window, self.page_size, length, uncommitted) for window in self.windows)
+        return sum(reach.row_pages(self.page_size, length, uncommitted) for reach in self.groups)

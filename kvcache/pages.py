@@ -4,81 +4,113 @@ An array may exceed 2**31 elements, so nothing here computes a flat index.
 """
 
 import contextlib
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
-from transom.pallas_kernels.storage import to_stored
+from transom.pallas_kernels import Rope, ScaledPages, arguments, masks
+from transom.pallas_kernels.storage import LARGEST, SCALE_DTYPE, Pages, quantize, to_stored, value_dtype
+
+PagesT = TypeVar("PagesT", bound=Pages)
 
 
 def allocate_pages(
     num_pages: int, *, kv_heads: int, page_size: int, head_dim: int, dtype: DTypeLike, device: Any = None
-) -> tuple[jax.Array, jax.Array]:
-    """Zeroed K and V page arrays. They are separate buffers, so both can be donated.
+) -> tuple[Any, Any]:
+    """Zeroed K and V page arrays, or `ScaledPages` for an 8-bit dtype. No two share a buffer, so all can be donated.
 
-    `uint16` arrays hold bfloat16 values. Choose them over bfloat16 on a CPU under JAX 0.10, where
-    a write to a bfloat16 array takes time in proportion to the whole array.
+    `uint16` holds bfloat16 values, and `uint8` FP8. Choose them on a CPU under JAX 0.10, where a
+    write to an array of the type itself takes time in proportion to the whole array.
     """
     shape = (num_pages, kv_heads, page_size, head_dim)
     if min(shape) < 1:
         raise ValueError(f"num_pages, kv_heads, page_size and head_dim must be at least 1, got {shape}")
+
+    def allocate() -> Pages:
+        values = jnp.zeros(shape, dtype, device=device)
+        if value_dtype(values.dtype) not in LARGEST:
+            return values
+        return ScaledPages(values, jnp.zeros(shape[:3], SCALE_DTYPE, device=device))
+
     # Given a bare device, JAX would build the arrays on the default one and then copy them over.
     with jax.default_device(device) if isinstance(device, jax.Device) else contextlib.nullcontext():
-        return jnp.zeros(shape, dtype, device=device), jnp.zeros(shape, dtype, device=device)
+        return allocate(), allocate()
 
 
 def write_pages(
     k: jax.Array,
     v: jax.Array,
-    k_pages: jax.Array,
-    v_pages: jax.Array,
-    page_table: jax.Array,
+    k_pages: PagesT,
+    v_pages: PagesT,
+    page_table: jax.Array | None,
     kv_lens: jax.Array,
     cu_q_lens: jax.Array | None = None,
-) -> tuple[jax.Array, jax.Array]:
+    *,
+    k_scale: ArrayLike | None = None,
+    v_scale: ArrayLike | None = None,
+) -> tuple[PagesT, PagesT]:
     """Stores each sequence's last tokens. It works in place when the page arrays are donated.
 
     `k` and `v` are `[tokens, kv_heads, head_dim]`, and the other arguments are those of
     `paged_attention`. Padding, empty sequences and table entries outside the pool write nothing.
+    `ScaledPages` get a scale for each token and head. Plain 8-bit arrays saturate.
     """
+    arguments.check_pages(k_pages, v_pages)
     num_pages, kv_heads, page_size, head_dim = k_pages.shape
     if k.shape[1:] != (kv_heads, head_dim) or v.shape != k.shape:
         raise ValueError(f"k and v must both be [tokens, {kv_heads}, {head_dim}], got {k.shape} and {v.shape}")
-    seqs = len(page_table)
-    if kv_lens.shape != (seqs,) or (cu_q_lens is not None and cu_q_lens.shape != (seqs + 1,)):
-        raise ValueError(f"a page_table of {seqs} rows needs {seqs} kv_lens and {seqs + 1} cu_q_lens")
-    if cu_q_lens is None and len(k) != seqs:
-        raise ValueError(f"{len(k)} tokens for {seqs} sequences: pass cu_q_lens unless there is one each")
-
-    seq, position = token_positions(len(k), kv_lens, cu_q_lens)
-    page = jnp.asarray(page_table).at[seq, position // page_size].get(mode="fill", fill_value=-1)
+    page_table, kv_lens, cu_q_lens = arguments.read_batch(len(k), k_pages, page_table, kv_lens, cu_q_lens)
+    seq, place = masks.token_positions(len(k), kv_lens, cu_q_lens)
+    page = page_table.at[seq, place // page_size].get(mode="fill", fill_value=-1)
     # A negative index would wrap to the last page. Only one past the end is dropped.
-    page = jnp.where((position >= 0) & (page >= 0), page, num_pages)
-    index = page[:, None], jnp.arange(kv_heads, dtype=jnp.int32)[None], (position % page_size)[:, None]
-    return (
-        k_pages.at[index].set(to_stored(k, k_pages.dtype), mode="drop"),
-        v_pages.at[index].set(to_stored(v, v_pages.dtype), mode="drop"),
-    )
+    page = jnp.where((place >= 0) & (page >= 0), page, num_pages)
+    index = page[:, None], jnp.arange(kv_heads, dtype=jnp.int32)[None], (place % page_size)[:, None]
+
+    def write(pages: PagesT, vectors: jax.Array, name: str, scale: ArrayLike | None) -> PagesT:
+        if scale is not None:
+            vectors = vectors.astype(jnp.float32) / arguments.read_scale(name, scale)
+        scaled = isinstance(pages, ScaledPages)
+        rows = ScaledPages(*quantize(vectors, pages.dtype)) if scaled else to_stored(vectors, pages.dtype)
+        return jax.tree.map(lambda array, new: array.at[index].set(new, mode="drop"), pages, rows)
+
+    return write(k_pages, k, "k_scale", k_scale), write(v_pages, v, "v_scale", v_scale)
 
 
-def token_positions(num_tokens: int, kv_lens: jax.Array, cu_q_lens: jax.Array | None) -> tuple[jax.Array, jax.Array]:
-    """The sequence of each token on a flat token axis, and its position there: -1 for padding."""
-    token = jnp.arange(num_tokens, dtype=jnp.int32)
-    if cu_q_lens is None:
-        return token, kv_lens - 1
-    seq = jnp.searchsorted(cu_q_lens[1:-1], token, side="right", method="compare_all")
-    position = token + jnp.asarray(kv_lens - cu_q_lens[1:])[seq]
-    return seq, jnp.where(token < cu_q_lens[-1], position, -1)
+def rotate_and_write(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    k_pages: PagesT,
+    v_pages: PagesT,
+    page_table: jax.Array | None,
+    kv_lens: jax.Array,
+    cu_q_lens: jax.Array | None = None,
+    *,
+    rope: Rope,
+    position_offsets: jax.Array | None = None,
+    tree_mask: jax.Array | None = None,
+    k_scale: ArrayLike | None = None,
+    v_scale: ArrayLike | None = None,
+) -> tuple[jax.Array, PagesT, PagesT]:
+    """All that comes before attention: RoPE, quantisation and `write_pages`. Returns `q` and the pages.
+
+    A token's position is its place in its row of the table, or its depth under `tree_mask`, plus its
+    sequence's entry in `position_offsets`, `[seqs]`.
+    """
+    page_table, kv_lens, cu_q_lens = arguments.read_batch(len(k), k_pages, page_table, kv_lens, cu_q_lens)
+    if position_offsets is not None and position_offsets.shape != kv_lens.shape:
+        raise ValueError(f"position_offsets must have shape {kv_lens.shape}, got {position_offsets.shape}")
+    ends = kv_lens if position_offsets is None else kv_lens + position_offsets
+    _, positions = masks.token_positions(len(k), ends, cu_q_lens)
+    positions = masks.depth_positions(positions, arguments.read_tree(tree_mask, len(k), cu_q_lens))
+    scales = {"k_scale": k_scale, "v_scale": v_scale}
+    pages = write_pages(rope.keys(k, positions), v, k_pages, v_pages, page_table, kv_lens, cu_q_lens, **scales)
+    return rope.queries(q, positions), *pages
 
 
-def copy_pages(
-    k_pages: jax.Array, v_pages: jax.Array, sources: jax.Array, targets: jax.Array
-) -> tuple[jax.Array, jax.Array]:
+def copy_pages(k_pages: PagesT, v_pages: PagesT, sources: jax.Array, targets: jax.Array) -> tuple[PagesT, PagesT]:
     """Copies page `sources[i]` to page `targets[i]`, except where the target is negative."""
-    targets = jnp.where(targets < 0, len(k_pages), targets)
-    return (
-        k_pages.at[targets].set(k_pages[sources], mode="drop"),
-        v_pages.at[targets].set(v_pages[sources], mode="drop"),
-    )
+    targets = jnp.where(targets < 0, k_pages.shape[0], targets)
+    return jax.tree.map(lambda array: array.at[targets].set(array[sources], mode="drop"), (k_pages, v_pages))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from transom.kvcache.layout import first_live_page
+from transom.kvcache.layout import Reach
 
 
 def page_key(previous: bytes, tokens: Sequence[int]) -> bytes:
@@ -17,10 +17,10 @@ def page_key(previous: bytes, tokens: Sequence[int]) -> bytes:
 class PrefixIndex:
     """A map from keys to pages for each group. Whoever owns the block table retains the pages in `cached`."""
 
-    def __init__(self, num_pages: int, page_size: int, windows: Sequence[int | None]) -> None:
+    def __init__(self, num_pages: int, page_size: int, groups: Sequence[Reach]) -> None:
         self._page_size = page_size
-        self._windows = windows
-        self._pages: list[dict[bytes, int]] = [{} for _ in windows]
+        self._groups = groups
+        self._pages: list[dict[bytes, int]] = [{} for _ in groups]
         self._entries: dict[int, list[tuple[int, bytes]]] = {}  # A page has a second key if it was shared part-filled.
         self.cached = np.zeros(num_pages, bool)
         self._depth = np.zeros(num_pages, np.int64)
@@ -42,11 +42,13 @@ class PrefixIndex:
         count = len(keys)
         while True:
             length = min(length, count * self._page_size)
-            rows = [
-                [pages.get(key, -1) for key in keys[first_live_page(window, self._page_size, length) : count]]
-                for pages, window in zip(self._pages, self._windows, strict=True)
-            ]
-            gaps = [count - len(row) + row.index(-1) for row in rows if -1 in row]
+            rows, gaps = [], []
+            for pages, reach in zip(self._pages, self._groups, strict=True):
+                kept = min(reach.sink_pages(self._page_size), count)
+                numbers = [*range(kept), *range(kept + reach.departed_pages(self._page_size, length), count)]
+                rows.append([pages.get(keys[number], -1) for number in numbers])
+                if -1 in rows[-1]:
+                    gaps.append(numbers[rows[-1].index(-1)])
             if not gaps:
                 return length, rows
             count = min(gaps)  # Any prefix that ends between there and here needs the missing page too.

@@ -30,7 +30,7 @@ class CausalLM(nnx.Module):
         embedding_scale: float = 1.0,
         logit_cap: float | None = None,
     ) -> None:
-        """Each of `layers` maps `(x, positions, attend)` to the next `x`, and has an `Attention` as `self_attn`."""
+        """Each of `layers` maps `(x, attend)` to the next `x`, and has an `Attention` as `self_attn`."""
         width = config.size("hidden_size")
         self.vocab_size = config.size("vocab_size")
         self.max_len = config.size("max_position_embeddings")
@@ -57,15 +57,14 @@ class CausalLM(nnx.Module):
         if tokens.ndim != 2 or not jnp.issubdtype(tokens.dtype, jnp.integer):
             raise ValueError(f"tokens must be integers of shape [batch, width], got {tokens.dtype}{list(tokens.shape)}")
         batch, width = tokens.shape
-        positions = jnp.tile(jnp.arange(width), batch)
-        hidden = self.hidden_states(tokens.reshape(-1), positions, functools.partial(_attend_densely, batch))
+        hidden = self.hidden_states(tokens.reshape(-1), functools.partial(_attend_densely, batch))
         return self.logits(hidden).reshape(batch, width, self.vocab_size)
 
-    def hidden_states(self, tokens: jax.Array, positions: jax.Array, attend: Attend) -> jax.Array:
-        """`[tokens, width]`, before the final norm. `attend` alone knows which tokens belong together."""
+    def hidden_states(self, tokens: jax.Array, attend: Attend) -> jax.Array:
+        """`[tokens, width]`, before the final norm. `attend` alone knows which tokens belong together, and where."""
         x = self.embed_tokens(tokens)
         for layer in self.layers:
-            x = layer(x, positions, attend)
+            x = layer(x, attend)
         return x
 
     def logits(self, hidden: jax.Array) -> jax.Array:
@@ -75,6 +74,8 @@ class CausalLM(nnx.Module):
 
 
 def _attend_densely(batch: int, spec: AttentionSpec, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+    positions = jnp.tile(jnp.arange(len(q) // max(batch, 1)), batch)
+    q, k = spec.rope.queries(q, positions), spec.rope.keys(k, positions)
     # Float32 throughout: JAX has no float16 attention on a CPU.
     rows = (x.reshape(batch, -1, *x.shape[1:]).astype(jnp.float32) for x in (q, k, v))
     window = None if spec.window is None else (spec.window - 1, 0)

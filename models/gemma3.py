@@ -10,7 +10,7 @@ from flax import nnx
 from transom.models.causal_lm import CausalLM
 from transom.models.config import Config
 from transom.models.layers import Attend, Attention, AttentionSpec, GatedMLP, RMSNorm
-from transom.models.rope import Rope
+from transom.models.rope import read_rope
 
 _FULL, _SLIDING = "full_attention", "sliding_attention"
 _DEFAULTS = {
@@ -39,19 +39,19 @@ class Gemma3Layer(nnx.Module):
             heads=config.size("num_attention_heads"),
             kv_heads=config.size("num_key_value_heads"),
             head_dim=config.size("head_dim"),
+            rope=read_rope(_rope_settings(config, kind), config.size("head_dim")),
             scale=config.number("query_pre_attn_scalar") ** -0.5,
             window=config.size("sliding_window") if kind == _SLIDING else None,
         )
-        rope = Rope.from_settings(_rope_settings(config, kind), spec.head_dim)
         self.input_layernorm = norm(width)
-        self.self_attn = Attention(spec, width, dtype, rope=rope, bias=config.flag("attention_bias"), qk_norm=norm)
+        self.self_attn = Attention(spec, width, dtype, bias=config.flag("attention_bias"), qk_norm=norm)
         self.post_attention_layernorm = norm(width)
         self.pre_feedforward_layernorm = norm(width)
         self.mlp = GatedMLP(config, dtype, activation_key="hidden_activation")
         self.post_feedforward_layernorm = norm(width)
 
-    def __call__(self, x: jax.Array, positions: jax.Array, attend: Attend) -> jax.Array:
-        x += self.post_attention_layernorm(self.self_attn(self.input_layernorm(x), positions, attend))
+    def __call__(self, x: jax.Array, attend: Attend) -> jax.Array:
+        x += self.post_attention_layernorm(self.self_attn(self.input_layernorm(x), attend))
         return x + self.post_feedforward_layernorm(self.mlp(self.pre_feedforward_layernorm(x)))
 
 

@@ -14,7 +14,7 @@ from flax import nnx
 from jax import lax
 
 from transom.models.config import Config
-from transom.models.rope import Rope
+from transom.pallas_kernels import Rope
 
 _ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "silu": jax.nn.silu,
@@ -34,6 +34,7 @@ class AttentionSpec:
     heads: int
     kv_heads: int
     head_dim: int
+    rope: Rope
     scale: float | None = None
     window: int | None = None
 
@@ -43,6 +44,7 @@ class AttentionSpec:
 
 
 # (spec, q, k, v) -> an array like q. q is [tokens, heads, head_dim]; k and v have kv_heads.
+# It knows the positions and applies RoPE, which can then be fused with the page write.
 Attend = Callable[[AttentionSpec, jax.Array, jax.Array, jax.Array], jax.Array]
 
 
@@ -107,23 +109,21 @@ class Attention(nnx.Module):
         width: int,
         dtype: np.dtype,
         *,
-        rope: Rope,
         bias: bool,
         qk_norm: Callable[[int], RMSNorm] | None = None,
     ) -> None:
         self.spec = spec
-        self.rope = rope
         self.qkv_proj = Linear(width, (spec.kv_heads, spec.heads // spec.kv_heads + 2, spec.head_dim), dtype, bias=bias)
         self.o_proj = Linear(spec.heads * spec.head_dim, (width,), dtype, bias=bias)
         self.q_norm = qk_norm(spec.head_dim) if qk_norm else None
         self.k_norm = qk_norm(spec.head_dim) if qk_norm else None
 
-    def __call__(self, x: jax.Array, positions: jax.Array, attend: Attend) -> jax.Array:
+    def __call__(self, x: jax.Array, attend: Attend) -> jax.Array:
         qkv = self.qkv_proj(x)
         q, k, v = qkv[:, :, :-2].reshape(len(x), self.spec.heads, -1), qkv[:, :, -2], qkv[:, :, -1]
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
-        out = attend(self.spec, self.rope(q, positions), self.rope(k, positions), v)
+        out = attend(self.spec, q, k, v)
         return self.o_proj(out.reshape(len(x), -1))
 
 

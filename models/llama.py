@@ -10,31 +10,32 @@ from flax import nnx
 from transom.models.causal_lm import CausalLM
 from transom.models.config import Config
 from transom.models.layers import Attend, Attention, AttentionSpec, GatedMLP, RMSNorm
-from transom.models.rope import Rope
+from transom.models.rope import read_rope
 
 
 class LlamaLayer(nnx.Module):
     def __init__(self, config: Config, dtype: np.dtype, index: int, norm: Callable[[], RMSNorm]) -> None:
         width, heads = config.size("hidden_size"), config.size("num_attention_heads")
-        spec = AttentionSpec(
-            layer=index,
-            heads=heads,
-            kv_heads=config.size("num_key_value_heads", heads),
-            head_dim=config.size("head_dim", width // heads),
-        )
+        head_dim = config.size("head_dim", width // heads)
         settings = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters").with_defaults(
             rope_theta=config.get("rope_theta"),
             partial_rotary_factor=config.get("partial_rotary_factor"),
             original_max_position_embeddings=config.get("max_position_embeddings"),
         )
-        rope = Rope.from_settings(settings, spec.head_dim)
+        spec = AttentionSpec(
+            layer=index,
+            heads=heads,
+            kv_heads=config.size("num_key_value_heads", heads),
+            head_dim=head_dim,
+            rope=read_rope(settings, head_dim),
+        )
         self.input_layernorm = norm()
-        self.self_attn = Attention(spec, width, dtype, rope=rope, bias=config.flag("attention_bias"))
+        self.self_attn = Attention(spec, width, dtype, bias=config.flag("attention_bias"))
         self.post_attention_layernorm = norm()
         self.mlp = GatedMLP(config, dtype, activation_key="hidden_act", bias=config.flag("mlp_bias"))
 
-    def __call__(self, x: jax.Array, positions: jax.Array, attend: Attend) -> jax.Array:
-        x += self.self_attn(self.input_layernorm(x), positions, attend)
+    def __call__(self, x: jax.Array, attend: Attend) -> jax.Array:
+        x += self.self_attn(self.input_layernorm(x), attend)
         return x + self.mlp(self.post_attention_layernorm(x))
 
 

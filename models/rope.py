@@ -1,13 +1,11 @@
-"""Rotary position embeddings and their scaling rules."""
+"""A config's RoPE frequencies, with their scaling rules."""
 
-import dataclasses
 from collections.abc import Callable
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from transom.models.config import Config
+from transom.pallas_kernels import Rope
 
 
 def _llama3(frequencies: np.ndarray, settings: Config) -> np.ndarray:
@@ -25,30 +23,18 @@ _SCALINGS: dict[str, Callable[[np.ndarray, Config], np.ndarray]] = {
 }
 
 
-@dataclasses.dataclass(frozen=True)
-class Rope:
-    frequencies: tuple[float, ...] = dataclasses.field(repr=False)  # [head_dim / 2], in radians per position.
-
-    @classmethod
-    def from_settings(cls, settings: Config, head_dim: int) -> "Rope":
-        """`settings` holds `rope_theta`, the type under either of its names, and that type's fields."""
-        type_key = "rope_type" if "rope_type" in settings.fields else "type"
-        scaling = _SCALINGS.get(str(settings.get(type_key, "default")))
-        if scaling is None:
-            raise settings.error(type_key, f"is not a supported RoPE type ({', '.join(_SCALINGS)})")
-        if settings.number("partial_rotary_factor", 1) != 1:
-            raise settings.error("partial_rotary_factor", "is not supported")
-        if head_dim % 2:
-            raise ValueError(f"RoPE needs an even head size, got {head_dim}")
-        # Rounded to float32 at each stage, as in training, since a last-bit difference grows with the
-        # position. NumPy's own float32 power is a few bits off.
-        exponents = np.arange(0, head_dim, 2, dtype=np.float32) / head_dim
-        frequencies = 1 / (settings.number("rope_theta") ** exponents.astype(np.float64)).astype(np.float32)
-        return cls(tuple(scaling(frequencies, settings).tolist()))
-
-    def __call__(self, x: jax.Array, positions: jax.Array) -> jax.Array:
-        """Rotates the two halves of `x`, `[tokens, heads, head_dim]`, by `positions`, `[tokens]`."""
-        angles = positions[:, None, None].astype(jnp.float32) * np.array([[self.frequencies]], np.float32)
-        cos, sin = jnp.cos(angles), jnp.sin(angles)
-        first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
-        return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
+def read_rope(settings: Config, head_dim: int) -> Rope:
+    """`settings` holds `rope_theta`, the type under either of its names, and that type's fields."""
+    type_key = "rope_type" if "rope_type" in settings.fields else "type"
+    scaling = _SCALINGS.get(str(settings.get(type_key, "default")))
+    if scaling is None:
+        raise settings.error(type_key, f"is not a supported RoPE type ({', '.join(_SCALINGS)})")
+    if settings.number("partial_rotary_factor", 1) != 1:
+        raise settings.error("partial_rotary_factor", "is not supported")
+    if head_dim % 2:
+        raise ValueError(f"RoPE needs an even head size, got {head_dim}")
+    # Rounded to float32 at each stage, as in training, since a last-bit difference grows with the
+    # position. NumPy's own float32 power is a few bits off.
+    exponents = np.arange(0, head_dim, 2, dtype=np.float32) / head_dim
+    frequencies = 1 / (settings.number("rope_theta") ** exponents.astype(np.float64)).astype(np.float32)
+    return Rope(tuple(scaling(frequencies, settings).tolist()))

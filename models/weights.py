@@ -12,12 +12,12 @@ DTYPES = {"float32": np.dtype(jnp.float32), "bfloat16": np.dtype(jnp.bfloat16), 
 Shapes = Mapping[str, jax.ShapeDtypeStruct]
 
 
-def parse_dtype(dtype: Any, option: str = "dtype") -> np.dtype:
+def parse_dtype(dtype: Any, option: str = "dtype", choices: Mapping[str, np.dtype] = DTYPES) -> np.dtype:
     """Takes a name, or the NumPy or JAX type of that name."""
-    for name, known in DTYPES.items():
+    for name, known in choices.items():
         if dtype == name if isinstance(dtype, str) else known == dtype:
             return known
-    raise ValueError(f"{option} must be one of {', '.join(DTYPES)}, got {dtype!r}")
+    raise ValueError(f"{option} must be one of {', '.join(choices)}, got {dtype!r}")
 
 
 def parameters(model: nnx.Module) -> dict[str, nnx.Variable[Any]]:

@@ -1,36 +1,31 @@
-"""Which backend serves an attention call, and why."""
+"""Which backend serves an attention call, why, and with which tiles."""
 
 import dataclasses
+import functools
+import logging
+from collections.abc import Callable
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
+from transom.pallas_kernels.autotune import recall
+from transom.pallas_kernels.call import Problem
 from transom.pallas_kernels.jax_versions import MOSAIC_MIN_JAX, has_mosaic
-from transom.pallas_kernels.tiles import WGMMA_ROWS
+from transom.pallas_kernels.storage import LARGEST
+from transom.pallas_kernels.tiles import WGMMA_ROWS, Tiles, candidate_tiles, is_usable, tuning_key
+from transom.pallas_kernels.xla_attention import xla_attention
+
+logger = logging.getLogger("transom")
 
 BACKENDS = ("auto", "mosaic", "xla")
-MOSAIC_HEAD_DIMS = (64, 128, 256)
-MOSAIC_PAGE_SIZES = (16, 32, 64, 128)
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Problem:
-    """The static facts of an attention call that decide its backend."""
-
-    dtype: np.dtype
-    kv_dtype: np.dtype
-    head_dim: int
-    page_size: int
-    group: int  # Query heads per KV head.
-    decode: bool  # One query per sequence.
+MOSAIC_HEAD_DIMS = (64, 80, 96, 128, 256)
 
 
 @dataclasses.dataclass(frozen=True)
 class Choice:
     backend: Literal["mosaic", "xla"]
-    reason: str
+    reason: str = dataclasses.field(compare=False)
 
 
 def default_device() -> Any:
@@ -59,19 +54,31 @@ def device_obstacle(device: Any) -> str | None:
 
 
 def _problem_obstacle(problem: Problem) -> str | None:
-    if not problem.decode:
-        return "the Mosaic kernel takes one query per sequence, and cu_q_lens was given"
     if problem.dtype not in (jnp.bfloat16, jnp.float16):
         return f"the Mosaic kernel takes bfloat16 or float16, not {problem.dtype}"
-    if problem.kv_dtype != problem.dtype:
-        return f"the Mosaic kernel needs pages of the queries' dtype {problem.dtype}, not {problem.kv_dtype}"
+    if problem.kv_dtype not in (problem.dtype, *LARGEST):
+        return f"the Mosaic kernel needs pages of FP8, int8 or the queries' {problem.dtype}, not {problem.kv_dtype}"
     if problem.head_dim not in MOSAIC_HEAD_DIMS:
         return f"the Mosaic kernel takes head sizes {MOSAIC_HEAD_DIMS}, not {problem.head_dim}"
-    if problem.page_size not in MOSAIC_PAGE_SIZES:
-        return f"the Mosaic kernel takes page sizes {MOSAIC_PAGE_SIZES}, not {problem.page_size}"
+    # TMA writes to multiples of 128 bytes, which is 32 scales.
+    if problem.page_size % (unit := 32 if problem.scaled else 16):
+        return f"the Mosaic kernel takes these pages in multiples of {unit} tokens, not {problem.page_size}"
     if problem.group > WGMMA_ROWS:
         return f"the Mosaic kernel takes at most {WGMMA_ROWS} query heads per KV head, not {problem.group}"
     return None
+
+
+def _untried(problem: Problem) -> str | None:
+    """What the kernel has only done in the interpreter. Until it has on a GPU, it must be asked for by name."""
+    features = {
+        "several queries per sequence": problem.ragged,
+        "8-bit pages": problem.kv_dtype in LARGEST,
+        "sinks, slopes or fixed scales": problem.biased,
+        f"head size {problem.head_dim}": problem.head_dim % 64,
+        f"pages of {problem.page_size}": problem.page_size not in (16, 32, 64, 128),
+    }
+    used = [name for name, present in features.items() if present]
+    return f"the Mosaic kernel is experimental with {used[0]}" if used else None
 
 
 def choose_backend(requested: str, problem: Problem, device: Any) -> Choice:
@@ -81,8 +88,29 @@ def choose_backend(requested: str, problem: Problem, device: Any) -> Choice:
     if requested == "xla":
         return Choice("xla", "asked for by name")
     obstacle = device_obstacle(device) or _problem_obstacle(problem)
-    if obstacle is None:
-        return Choice("mosaic", f"supported on {device.device_kind}")
-    if requested == "mosaic":
+    if obstacle and requested == "mosaic":
         raise ValueError(f'attention backend "mosaic" cannot run: {obstacle}')
-    return Choice("xla", obstacle)
+    if reason := obstacle or (requested == "auto" and _untried(problem)):
+        _log_fallback(reason, device.platform == "gpu" and bool(obstacle or not problem.ragged))
+        return Choice("xla", reason)
+    return Choice("mosaic", f"supported on {device.device_kind}")
+
+
+@functools.cache
+def _log_fallback(reason: str, costly: bool) -> None:
+    logger.log(logging.WARNING if costly else logging.INFO, "Attention falls back to XLA: %s", reason)
+
+
+def implementation(backend: str) -> Callable[..., tuple[jax.Array, jax.Array]]:
+    if backend == "xla":
+        return xla_attention
+    # Imported here, so that nothing else depends on this experimental part of JAX.
+    from transom.pallas_kernels.mosaic_attention import mosaic_attention
+
+    return mosaic_attention
+
+
+def tiles(backend: str, problem: Problem, device: Any) -> Tiles:
+    """Those that were tuned for this problem, or else the default."""
+    default, usable = candidate_tiles(backend, problem, device)[0], functools.partial(is_usable, problem)
+    return recall(tuning_key(backend, problem, device), type(default), usable) or default

@@ -1,8 +1,10 @@
-"""How a page array holds its values.
+"""How a page array holds its values: as they are, as raw bits, or in 8 bits with scales.
 
-On a CPU, JAX 0.10 converts a whole bfloat16 array around every scatter, so a page write costs time
-in proportion to the pool. Integers are left alone: a `uint16` page array holds bfloat16 bits.
+On a CPU, JAX 0.10 converts a whole bfloat16 or FP8 array around every scatter, so a page write costs
+time in proportion to the pool. Integers are left alone: `uint16` holds bfloat16 bits, and `uint8` FP8 bits.
 """
+
+import dataclasses
 
 import jax
 import jax.numpy as jnp
@@ -10,20 +12,67 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
+FP8 = np.dtype(jnp.float8_e4m3fn)
+LARGEST = {FP8: 448.0, np.dtype(np.int8): 127.0}  # Of each 8-bit type.
+SCALE_DTYPE = np.dtype(np.float32)
+_BITS: dict[np.dtype, np.dtype] = {np.dtype(jnp.bfloat16): np.dtype(np.uint16), FP8: np.dtype(np.uint8)}
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class ScaledPages:
+    """8-bit pages that stand for `values * scales[..., None]`. They go wherever a page array does."""
+
+    values: jax.Array  # [pages, kv_heads, page_size, head_dim], FP8 (e4m3) or int8.
+    scales: jax.Array  # [pages, kv_heads, page_size] float32
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.values.dtype
+
+
+Pages = jax.Array | ScaledPages
+
+
+def values_and_scales(pages: Pages) -> tuple[jax.Array, jax.Array | None]:
+    return (pages.values, pages.scales) if isinstance(pages, ScaledPages) else (pages, None)
+
 
 def storage_dtype(dtype: DTypeLike, platform: str) -> np.dtype:
     """The dtype of a page array that holds `dtype` values on `platform`."""
-    return np.dtype(jnp.uint16 if platform == "cpu" and dtype == jnp.bfloat16 else dtype)
+    dtype = np.dtype(dtype)
+    return _BITS.get(dtype, dtype) if platform == "cpu" else dtype
 
 
 def value_dtype(stored: DTypeLike) -> np.dtype:
     """The dtype of the values in a page array of dtype `stored`."""
-    return np.dtype(jnp.bfloat16 if stored == jnp.uint16 else stored)
+    return next((values for values, bits in _BITS.items() if bits == stored), np.dtype(stored))
 
 
 def to_stored(values: jax.Array, stored: DTypeLike) -> jax.Array:
-    return lax.bitcast_convert_type(values.astype(value_dtype(stored)), stored)
+    """Rounds to nearest. An 8-bit type saturates, where a plain cast would wrap or give NaN."""
+    dtype = value_dtype(stored)
+    if dtype in LARGEST:
+        values = jnp.clip(values.astype(jnp.float32), -LARGEST[dtype], LARGEST[dtype])
+        values = values if dtype == FP8 else jnp.round(values)
+    return lax.bitcast_convert_type(values.astype(dtype), stored)
 
 
 def from_stored(stored: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(stored, value_dtype(stored.dtype))
+
+
+def quantize(vectors: jax.Array, stored: DTypeLike) -> tuple[jax.Array, jax.Array]:
+    """8-bit values, and for each vector the scale at which its largest element fills the type's range.
+
+    A vector that is not finite gets a scale that is not either, so INT8 does not hide a NaN.
+    """
+    vectors = vectors.astype(SCALE_DTYPE)
+    # XLA's maximum may drop a NaN, and a sum does not.
+    largest = jnp.abs(vectors).max(axis=-1) + jnp.where(jnp.isnan(vectors), vectors, 0).sum(axis=-1)
+    scales = jnp.maximum(largest / LARGEST[value_dtype(stored)], np.finfo(SCALE_DTYPE).tiny)
+    return to_stored(vectors / scales[..., None], stored), scales

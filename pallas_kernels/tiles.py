@@ -1,45 +1,110 @@
-"""How each backend cuts attention into tiles, chosen from static shapes alone."""
+"""How each backend cuts attention into tiles: the settings to start from, and the others worth timing."""
 
 import dataclasses
+import itertools
 import math
+from typing import Any
+
+import jax
+
+from transom.pallas_kernels.call import Problem
+from transom.pallas_kernels.storage import value_dtype
 
 WGMMA_ROWS = 64
 _MAX_SPLITS = 32
+_SHARED_MEMORY = 226 * 1024  # What Hopper gives a block, less the barriers.
+_FEW_ROWS = 512
 
 
 @dataclasses.dataclass(frozen=True)
-class DecodeTiles:
-    """Settings of the Mosaic decode kernel."""
-
+class MosaicTiles:
     size: int  # Keys per tile.
     stages: int  # Tiles of K and of V in shared memory at once.
-    splits: int  # Blocks that share one sequence's tiles.
+    splits: int = 1  # Thread blocks that share the keys of one block of queries.
+    warpgroups: int = 1  # Each has WGMMA_ROWS rows of queries, and all meet the same tiles.
 
 
 @dataclasses.dataclass(frozen=True)
 class XlaTiles:
-    """Settings of the XLA path."""
-
-    size: int  # Keys per tile, rounded to whole pages.
-    queries: int  # Consecutive queries of one sequence that meet a tile together: a block.
+    size: int  # Keys per tile, rounded to whole pages or equal parts of one.
+    queries: int  # In a block.
     lanes: int  # Blocks that advance together.
 
 
-def decode_tiles(*, num_heads: int, head_dim: int, max_keys: int, num_cores: int) -> DecodeTiles:
-    """Tiles for `num_heads` (sequence, KV head) pairs that each see at most `max_keys` keys."""
-    if num_heads <= num_cores:
+Tiles = MosaicTiles | XlaTiles
+
+
+def candidate_tiles(backend: str, problem: Problem, device: Any) -> list[Tiles]:
+    """The default first."""
+    if backend == "xla":
+        return [*_xla_candidates(problem, device.platform)]
+    return [*_mosaic_candidates(problem, device.core_count)]
+
+
+def is_usable(problem: Problem, tiles: Tiles) -> bool:
+    if isinstance(tiles, XlaTiles):
+        return max(dataclasses.astuple(tiles)) <= 2**14
+    per_key = tiles.stages * (problem.head_dim * problem.kv_dtype.itemsize + 4 * problem.scaled)
+    per_key += 2 * problem.head_dim * (problem.kv_dtype.itemsize == 1)
+    rows = tiles.warpgroups * WGMMA_ROWS * row_width(problem.head_dim) * 2
+    known = tiles.size in (64, 128) and tiles.splits <= _MAX_SPLITS and tiles.warpgroups <= (3 if problem.ragged else 1)
+    return known and 2 * tiles.size * per_key + rows <= _SHARED_MEMORY
+
+
+def tuning_key(backend: str, problem: Problem, device: Any) -> str:
+    """Part of the tuning cache's format. Sizes that vary from call to call are rounded up to powers of two."""
+    reach = min(problem.max_keys, 2**14)  # A wider table says no more about the lengths in it.
+    tokens, seqs, keys = (1 << (n - 1).bit_length() for n in (problem.tokens, problem.seqs, reach))
+    features = "".join(f" {name}" for name in ("scaled", "ragged", "tree", "biased") if getattr(problem, name))
+    return (
+        f"{device.device_kind}|jax {jax.__version__}|{backend} attention{features}|{problem.dtype} over "
+        f"{value_dtype(problem.kv_dtype)}|heads {problem.kv_heads}x{problem.group}x{problem.head_dim}, "
+        f"page {problem.page_size}, tokens {tokens}, seqs {seqs}, keys {keys}"
+    )
+
+
+def row_width(head_dim: int) -> int:
+    """Of a query in shared memory. TMA needs each row to begin at a multiple of 128 bytes."""
+    return -(-head_dim // 64) * 64
+
+
+def mosaic_tiles(problem: Problem, num_cores: int) -> MosaicTiles:
+    head_dim, pairs = row_width(problem.head_dim), problem.seqs * problem.kv_heads
+    rows = problem.tokens * problem.group
+    if problem.ragged and rows > (problem.seqs * WGMMA_ROWS if problem.tree else _FEW_ROWS):
+        # Prompts are bound by arithmetic, and by L2 unless warpgroups share their tiles.
+        return MosaicTiles(size=128 if head_dim <= 128 else 64, stages=2, warpgroups=2)
+    pairs = max(pairs, math.ceil(rows / WGMMA_ROWS) * problem.kv_heads)
+    if pairs <= num_cores:
         # One block to a core, so it may fill the core's shared memory.
         size, stages = {64: (128, 3), 128: (128, 2), 256: (64, 3)}[head_dim]
-        splits = min(num_cores // num_heads, math.ceil(max_keys / size), _MAX_SPLITS)
-        return DecodeTiles(size=size, stages=stages, splits=max(1, splits))
+        splits = min(num_cores // pairs, math.ceil(problem.max_keys / size), _MAX_SPLITS)
+        return MosaicTiles(size=size, stages=stages, splits=max(1, splits))
     # Smaller blocks share a core and hide each other's waits. With only a few waves of them, the
     # longest sequences would finish alone, so those are halved.
-    uneven = max_keys > 4096 and num_heads <= 4 * num_cores
-    return DecodeTiles(size=128 if head_dim == 64 else 64, stages=2, splits=2 if uneven else 1)
+    uneven = problem.max_keys > 4096 and pairs <= 4 * num_cores
+    return MosaicTiles(size=128 if head_dim == 64 else 64, stages=2, splits=2 if uneven else 1)
 
 
-def xla_tiles(platform: str, *, decode: bool) -> XlaTiles:
+def _mosaic_candidates(problem: Problem, num_cores: int) -> list[MosaicTiles]:
+    first = mosaic_tiles(problem, num_cores)
+    if first.warpgroups > 1:
+        grid = itertools.product((64, 128), (2, 3, 4), [1], (2, 3))
+    else:
+        splits = {min(max(count, 1), _MAX_SPLITS) for count in (first.splits // 2, first.splits, first.splits * 2)}
+        grid = itertools.product((64, 128), (2, 3, 4), sorted(splits), [1])
+    others = itertools.starmap(MosaicTiles, grid)
+    return [first, *(tiles for tiles in others if tiles != first and is_usable(problem, tiles))]
+
+
+def _xla_tiles(problem: Problem, platform: str) -> XlaTiles:
     """Small tiles waste little work on a CPU. Large ones spare a GPU round trips to the host."""
     if platform == "cpu":
-        return XlaTiles(size=64, queries=1, lanes=8) if decode else XlaTiles(size=128, queries=32, lanes=2)
-    return XlaTiles(size=1024, queries=1, lanes=32) if decode else XlaTiles(size=512, queries=128, lanes=8)
+        return XlaTiles(size=128, queries=32, lanes=2) if problem.ragged else XlaTiles(size=64, queries=1, lanes=8)
+    return XlaTiles(size=512, queries=128, lanes=8) if problem.ragged else XlaTiles(size=1024, queries=1, lanes=32)
+
+
+def _xla_candidates(problem: Problem, platform: str) -> list[XlaTiles]:
+    first = _xla_tiles(problem, platform)
+    changes = itertools.product(("size", "lanes", "queries")[: 2 + problem.ragged], (0.5, 2))
+    return [first, *(dataclasses.replace(first, **{name: int(getattr(first, name) * by)}) for name, by in changes)]

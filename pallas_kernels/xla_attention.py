@@ -1,132 +1,120 @@
-"""Paged attention in plain XLA, for any device and any number of queries per sequence.
+"""Paged attention in plain XLA, for any device and any shape.
 
-Queries are cut into blocks, which are sorted by how many keys they see and taken a few lanes at a
-time. Both loops have run-time bounds, so the cost follows the tokens present rather than the size
-of the pool or the width of the table.
+Blocks of queries are sorted by how many keys they see and taken a few lanes at a time. Both loops
+have run-time bounds, so the cost follows the tokens present rather than the size of the pool or the
+width of the table.
 """
 
 import functools
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from transom.pallas_kernels.storage import from_stored
+from transom.pallas_kernels import masks
+from transom.pallas_kernels.blocks import Blocks, block_tokens, cut_blocks, longest_first, most_blocks
+from transom.pallas_kernels.call import MASKED, NO_SCORE, Operands, Options
+from transom.pallas_kernels.storage import Pages, from_stored, values_and_scales
 from transom.pallas_kernels.tiles import XlaTiles
 
-_MASKED = -1e30
+Result = tuple[jax.Array, jax.Array]
 
 
-class _Blocks(NamedTuple):
-    """Runs of consecutive queries. Every field is `[blocks]`."""
-
-    seq: jax.Array
-    token: jax.Array  # Row of `q` that holds the first query.
-    position: jax.Array  # Its position in the sequence.
-    size: jax.Array  # Queries: 0 for a block that is padding.
-    start: jax.Array  # The block's queries see the keys in [start, stop).
-    stop: jax.Array
-
-
-def _cut_blocks(kv_lens: jax.Array, cu_q_lens: jax.Array, size: int, num_blocks: int, window: int | None) -> _Blocks:
-    per_seq = -(-jnp.diff(cu_q_lens) // size)
-    ends = jnp.cumsum(per_seq)
-    block = jnp.arange(num_blocks, dtype=jnp.int32)
-    seq = jnp.searchsorted(ends[:-1], block, side="right", method="compare_all")
-    token = cu_q_lens[seq] + (block - (ends - per_seq)[seq]) * size
-    remaining = cu_q_lens[seq + 1] - token
-    count = jnp.clip(remaining, 0, size)
-    position = kv_lens[seq] - remaining
-    stop = jnp.where(count > 0, jnp.maximum(position + count, 0), 0)
-    start = jnp.zeros_like(stop) if window is None else jnp.clip(position - window + 1, 0, stop)
-    return _Blocks(seq, token, position, count, start, stop)
-
-
-@functools.partial(jax.jit, static_argnames=("scale", "window", "soft_cap", "tiles"))
-def xla_attention(
-    q: jax.Array,
-    k_pages: jax.Array,
-    v_pages: jax.Array,
-    page_table: jax.Array,
-    kv_lens: jax.Array,
-    cu_q_lens: jax.Array | None = None,
-    *,
-    scale: float,
-    window: int | None,
-    soft_cap: float | None,
-    tiles: XlaTiles,
-) -> jax.Array:
-    """`paged_attention` without its checks."""
-    tokens, _, head_dim = q.shape
-    _, kv_heads, page_size, _ = k_pages.shape
-    seqs, max_pages = page_table.shape
-    tile_pages = min(max(1, tiles.size // page_size), max_pages)
-    tile_size = tile_pages * page_size
-    block_size = min(tiles.queries, tokens)
-    max_blocks = min(tokens, -(-tokens // block_size) + seqs - 1)
-    lanes = min(tiles.lanes, max_blocks)
-    max_rounds = -(-max_blocks // lanes)
-    precision = lax.Precision.HIGHEST if q.dtype == jnp.float32 else None
-    einsum = functools.partial(jnp.einsum, precision=precision, preferred_element_type=jnp.float32)
-
-    if cu_q_lens is None:
-        cu_q_lens = jnp.arange(seqs + 1, dtype=jnp.int32)
-    kv_lens = jnp.clip(kv_lens, 0, max_pages * page_size)
-    blocks = _cut_blocks(kv_lens, cu_q_lens, block_size, max_rounds * lanes, window)
-
-    def attend(lane: _Blocks, out: jax.Array) -> jax.Array:
-        offset = jnp.arange(block_size, dtype=jnp.int32)[None]
-        token = jnp.where(offset < lane.size[:, None], lane.token[:, None] + offset, tokens)  # [lanes, block]
-        query_position = (lane.position[:, None] + offset)[:, None, :, None, None]
-        queries = q.at[token].get(mode="clip").reshape(lanes, block_size, kv_heads, -1, head_dim)
-        queries = queries.swapaxes(1, 2)  # [lanes, kv_heads, block, group, head_dim]
-        first_page = lane.start // page_size
-
-        def fold_tile(tile: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-            acc, row_max, row_sum = carry
-            column = first_page + tile * tile_pages
-            columns = column[:, None] + jnp.arange(tile_pages, dtype=jnp.int32)[None]
-            pages = page_table.at[lane.seq[:, None], columns].get(mode="clip")
-            position = column[:, None] * page_size + jnp.arange(tile_size, dtype=jnp.int32)[None]
-            live = (position >= lane.start[:, None]) & (position < lane.stop[:, None])  # [lanes, tile]
-
-            def gather(pool: jax.Array) -> jax.Array:
-                values = from_stored(pool.at[pages].get(mode="clip")).astype(q.dtype)
-                return values.swapaxes(1, 2).reshape(lanes, kv_heads, tile_size, head_dim)
-
-            scores = einsum("lhqgd,lhkd->lhqgk", queries, gather(k_pages)) * scale
-            if soft_cap is not None:
-                scores = jnp.tanh(scores / soft_cap) * soft_cap
-            distance = query_position - position[:, None, None, None]
-            visible = live[:, None, None, None] & (distance >= 0)
-            if window is not None:
-                visible &= distance < window
-            scores = jnp.where(visible, scores, _MASKED)
-            new_max = jnp.maximum(row_max, scores.max(axis=-1, keepdims=True))
-            weights = jnp.where(visible, jnp.exp(scores - new_max), 0)
-            decay = jnp.exp(row_max - new_max)
-            # A zero weight does not cancel a NaN, so the values outside the span are cleared too.
-            values = jnp.where(live[:, None, :, None], gather(v_pages), 0)
-            acc = acc * decay + einsum("lhqgk,lhkd->lhqgd", weights.astype(q.dtype), values)
-            return acc, new_max, row_sum * decay + weights.sum(axis=-1, keepdims=True)
-
-        num_tiles = -(-(lane.stop - first_page * page_size).max() // tile_size)
-        zeros = jnp.zeros((*queries.shape[:-1], 1), jnp.float32)
-        initial = (jnp.zeros(queries.shape, jnp.float32), zeros + _MASKED, zeros)
-        acc, _, row_sum = lax.fori_loop(0, num_tiles, fold_tile, initial)
-        # A query that saw any key has a sum of at least 1. The others give zeros.
-        result = (acc / jnp.maximum(row_sum, 1)).astype(q.dtype).swapaxes(1, 2)
-        return out.at[token].set(result.reshape(lanes, block_size, *q.shape[1:]), mode="drop")
-
+@functools.partial(jax.jit, static_argnames=("options", "tiles"))
+def xla_attention(operands: Operands, *, options: Options, tiles: XlaTiles) -> Result:
+    q = operands.q
+    size = min(tiles.queries, len(q))
+    lanes = min(tiles.lanes, most_blocks(operands, size))
+    max_rounds = -(-most_blocks(operands, size) // lanes)
+    blocks = cut_blocks(operands, options, size, max_rounds * lanes)
+    attend = functools.partial(_attend, operands, options, size, tiles.size)
+    # What a query gives that sees no key.
+    lse = jnp.full(q.shape[1], -jnp.inf, jnp.float32) if operands.sinks is None else operands.sinks
+    empty = jnp.zeros_like(q), jnp.broadcast_to(lse, q.shape[:2])
     if max_rounds == 1:
-        return attend(blocks, jnp.zeros_like(q))
-    num_keys = blocks.stop - blocks.start
-    order = jnp.argsort(num_keys, descending=True).reshape(max_rounds, lanes)
-    rounds = jax.tree.map(lambda field: field[order], blocks)
+        return attend(blocks, empty)
+    rounds = jax.tree.map(lambda field: field.reshape(max_rounds, lanes), longest_first(blocks))
     return lax.fori_loop(
         0,
-        -(-jnp.count_nonzero(num_keys) // lanes),
-        lambda i, out: attend(jax.tree.map(lambda field: field[i], rounds), out),
-        jnp.zeros_like(q),
+        -(-jnp.count_nonzero(blocks.stop - blocks.start) // lanes),
+        lambda i, result: attend(jax.tree.map(lambda field: field[i], rounds), result),
+        empty,
     )
+
+
+def _attend(operands: Operands, options: Options, size: int, tile_size: int, lane: Blocks, result: Result) -> Result:
+    """Adds one block from each lane to `result`. Scores are `[lanes, kv_heads, queries, group, keys]`."""
+    q, lanes = operands.q, len(lane.seq)
+    _, kv_heads, page_size, head_dim = operands.k_pages.shape
+    # A tile is made of pieces: pages, or equal parts of pages that are larger than a tile.
+    piece_size = next(rows for rows in range(min(page_size, tile_size), 0, -1) if page_size % rows == 0)
+    tile_pieces = min(tile_size, operands.page_table.shape[1] * page_size) // piece_size
+    tile_size = tile_pieces * piece_size
+    precision = lax.Precision.HIGHEST if q.dtype == jnp.float32 else None
+    einsum = functools.partial(jnp.einsum, precision=precision, preferred_element_type=jnp.float32)
+    k_scale, v_scale = (1, 1) if operands.kv_scales is None else operands.kv_scales
+
+    token = block_tokens(lane, size, len(q))
+    queries = q.at[token].get(mode="clip").reshape(lanes, size, kv_heads, -1, head_dim).swapaxes(1, 2)
+    places = lane.position[:, None] + jnp.arange(size, dtype=jnp.int32)[None]
+    skips = [] if operands.skips is None else [word.at[token].get(mode="clip") for word in operands.skips]
+    origin = lane.start - lane.start % piece_size
+
+    def per_head(values: jax.Array) -> jax.Array:
+        return values.reshape(1, kv_heads, 1, -1, 1)
+
+    def fold_tile(tile: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        acc, row_max, row_sum = carry
+        key = (origin + tile * tile_size)[:, None] + jnp.arange(tile_size, dtype=jnp.int32)[None]  # [lanes, keys]
+        live = (key >= lane.start[:, None]) & (key < lane.stop[:, None])
+        column, row = jnp.divmod(key[:, ::piece_size], page_size)
+        pages = operands.page_table.at[lane.seq[:, None], column].get(mode="clip")
+        gather = functools.partial(_gather, pages, row // piece_size, piece_size, q.dtype)
+
+        scores = einsum("lhqgd,lhkd->lhqgk", queries, gather(operands.k_pages)) * (options.scale * k_scale)
+        if options.soft_cap is not None:
+            scores = jnp.tanh(scores / options.soft_cap) * options.soft_cap
+        visible = live[:, None, None, None]
+        if options.causal:
+            query, keys, *words = jnp.broadcast_arrays(places[..., None], key[:, None], *(w[..., None] for w in skips))
+            distance = masks.distances(query, keys, lane.first_new[:, None, None], words, exact=True)[:, None, :, None]
+            visible &= masks.in_reach(distance, options)
+            if operands.alibi_slopes is not None:
+                scores -= per_head(operands.alibi_slopes) * distance
+        scores = jnp.where(visible, scores, MASKED)
+        new_max = jnp.maximum(row_max, scores.max(axis=-1, keepdims=True))
+        weights, decay = jnp.exp(scores - new_max), jnp.exp(row_max - new_max)
+        # A zero weight does not cancel a NaN, so the values outside the span are cleared too.
+        values = jnp.where(live[:, None, :, None], gather(operands.v_pages), 0)
+        acc = acc * decay + einsum("lhqgk,lhkd->lhqgd", weights.astype(q.dtype), values)
+        return acc, new_max, row_sum * decay + weights.sum(axis=-1, keepdims=True)
+
+    zeros = jnp.zeros((*queries.shape[:-1], 1), jnp.float32)
+    # A sink is a key that has been folded in already, with a value of zero.
+    first = (zeros + NO_SCORE, zeros) if operands.sinks is None else (zeros + per_head(operands.sinks), zeros + 1)
+    num_tiles = -(-(lane.stop - origin).max() // tile_size)
+    initial = jnp.zeros(queries.shape, jnp.float32), jnp.maximum(first[0], NO_SCORE), first[1]
+    acc, row_max, row_sum = lax.fori_loop(0, num_tiles, fold_tile, initial)
+
+    def store(target: jax.Array, rows: jax.Array) -> jax.Array:
+        rows = rows.astype(target.dtype).swapaxes(1, 2).reshape(lanes, size, *target.shape[1:])
+        return target.at[token].set(rows, mode="drop")
+
+    # A query that saw any key has a sum of at least 1. The others give zeros.
+    return store(result[0], acc * v_scale / jnp.maximum(row_sum, 1)), store(result[1], row_max + jnp.log(row_sum))
+
+
+def _gather(pages: jax.Array, pieces: jax.Array, piece_size: int, dtype: jnp.dtype, pool: Pages) -> jax.Array:
+    """`[lanes, kv_heads, keys, head_dim]`, from the page of each piece and its number there."""
+
+    def take(array: jax.Array) -> jax.Array:
+        if piece_size == array.shape[2]:
+            found = array.at[pages].get(mode="clip")
+        else:
+            found = array.reshape(*array.shape[:2], -1, piece_size, *array.shape[3:])
+            found = found.at[pages, :, pieces].get(mode="clip")
+        return found.swapaxes(1, 2).reshape(len(pages), array.shape[1], -1, *array.shape[3:])
+
+    stored, scales = values_and_scales(pool)
+    values = from_stored(take(stored))
+    return (values if scales is None else values.astype(scales.dtype) * take(scales)[..., None]).astype(dtype)

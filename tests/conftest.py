@@ -16,6 +16,8 @@ elif importlib.metadata.version("jaxlib").startswith("0.10."):
     os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false")
 else:
     os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+    # Each warpgroup that the interpreter runs blocks one of XLA's threads, so too few of those deadlock.
+    os.environ.setdefault("PJRT_NPROC", str(max(os.cpu_count(), 8)))
 
 import jax
 import pytest
@@ -36,12 +38,13 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _private_compile_cache(tmp_path_factory):
+def _private_caches(tmp_path_factory):
     base = tmp_path_factory.getbasetemp()
     folder = str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "xla")  # One for all workers.
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
     os.environ["JAX_COMPILATION_CACHE_DIR"] = folder
     jax.config.update("jax_compilation_cache_dir", folder)
+    os.environ["TRANSOM_TUNING_CACHE"] = str(base / "tuning.json")
 
 
 @pytest.fixture(scope="session")

@@ -14,8 +14,8 @@ MAY_IMPORT = {
 PUBLIC = {
     "transom": {"LLM", "SamplingParams", "RequestOutput", "CompletionOutput", "load", "save", "__version__"}
     | {"CompletionDelta", "Generation", "generate"},
-    "transom.pallas_kernels": {"paged_attention"},
-    "transom.kvcache": {"BlockTable", "Reservation", "allocate_pages", "copy_pages", "write_pages"},
+    "transom.pallas_kernels": {"Rope", "ScaledPages", "paged_attention"},
+    "transom.kvcache": {"BlockTable", "Reservation", "allocate_pages", "copy_pages", "rotate_and_write", "write_pages"},
     "transom.models": {"CausalLM", "load", "save"},
 }
 

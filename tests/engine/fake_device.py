@@ -10,7 +10,7 @@ from transom.engine.loop import Loop
 from transom.engine.request import Sample
 from transom.engine.scheduler import Scheduler
 from transom.engine.step_input import FROM_STATE, Bucket
-from transom.kvcache.layout import KVLayout
+from transom.kvcache.layout import KVLayout, Reach
 
 PAGE_SIZE, VOCAB, EOS = 4, 29, 0
 
@@ -19,11 +19,16 @@ def key_of(weights, token, seen):
     return hash((weights, token, *map(tuple, seen)))
 
 
-def expected_answer(weights, prompt, max_len, windows):
+def in_view(position, reach):
+    """The earlier positions that a query sees."""
+    return [p for p in range(position) if p < reach.sink_tokens or not reach.window or position - p < reach.window]
+
+
+def expected_answer(weights, prompt, max_len, groups):
     tokens, keys = list(prompt), []
     while len(tokens) < max_len and (len(tokens) == len(prompt) or tokens[-1] != EOS):
         for token in tokens[len(keys) :]:
-            keys.append(key_of(weights, token, [keys[max(len(keys) - (w or 10**9) + 1, 0) :] for w in windows]))
+            keys.append(key_of(weights, token, [[keys[p] for p in in_view(len(keys), reach)] for reach in groups]))
         tokens.append(keys[-1] % VOCAB)
     return tokens[len(prompt) :]
 
@@ -53,9 +58,9 @@ class FakeRunner:
 
     def feed(self, step, row, slot, token, from_end):
         places = []
-        for group, window in enumerate(self.layout.windows):
+        for group, reach in enumerate(self.layout.groups):
             position = step.kv_lens[group, row] - from_end
-            positions = np.arange(max(position - window + 1, 0) if window else 0, position + 1)
+            positions = np.array([*in_view(position, reach), position])
             places.append(step.page_tables[group][row, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE)
         token = int(self.last_tokens[slot]) if token == FROM_STATE else token
         key = key_of(self.weights, token, [self.pool.flat[each[:-1]].tolist() for each in places])
@@ -70,8 +75,11 @@ class FakeRunner:
 class FakeEngine:
     """The real intake, loop and scheduler, turned by hand. The default pool is the smallest that start-up accepts."""
 
-    def __init__(self, windows=(None,), *, chunk=16, steps=1, slots=4, max_len=48, pages=None, caching=True):
-        self.layout = KVLayout.plan(windows, page_size=PAGE_SIZE, kv_heads=1, head_dim=1, dtype=np.float32)
+    def __init__(
+        self, windows=(None,), *, chunk=16, steps=1, slots=4, max_len=48, pages=None, caching=True, sink_tokens=0
+    ):
+        layers = [Reach(window, sink_tokens) for window in windows]
+        self.layout = KVLayout.plan(layers, page_size=PAGE_SIZE, kv_heads=1, head_dim=1, dtype=np.float32)
         pages = pages or self.layout.sequence_pages(max_len, 2 * chunk)
         self.limits = Limits(
             max_model_len=max_len, max_num_seqs=slots, max_num_batched_tokens=chunk, num_pages=pages, decode_steps=steps

@@ -7,6 +7,8 @@ import pytest
 import transom
 from tests.models.test_saving import FIXTURES
 from transom.engine.cli import main
+from transom.pallas_kernels import attention_tuning, dispatch
+from transom.pallas_kernels.tiles import XlaTiles
 
 MODEL = FIXTURES / "format_1"
 
@@ -56,6 +58,24 @@ def test_info_names_the_backend(capsys):
     status, out, _ = run(capsys, "info")
     assert status == 0
     assert "decode attention: mosaic" in out or "decode attention: xla (the Mosaic kernel needs" in out
+    _, out, _ = run(capsys, "info", "--model", MODEL, "--attention-backend", "xla")
+    assert "prompt attention: xla (asked for by name)" in out
+
+
+def test_tune_finds_what_the_engine_then_looks_for(capsys, monkeypatch, tmp_path):
+    monkeypatch.setenv("TRANSOM_TUNING_CACHE", str(tmp_path / "tuning.json"))
+    monkeypatch.setattr(attention_tuning, "_MOST_SETS", 2)
+    monkeypatch.setattr(attention_tuning, "candidate_tiles", lambda *_: [XlaTiles(size=8, queries=2, lanes=1)])
+    flags = ["--model", MODEL, "--max-num-seqs", 1, "--max-num-batched-tokens", 6]
+    status, out, _ = run(capsys, "tune", *flags)
+    assert status == 0
+    assert "1 decoding" in out
+    assert "6 prompt tokens" in out
+
+    used, tiles = [], dispatch.tiles
+    monkeypatch.setattr(dispatch, "tiles", lambda *args: used.append(tiles(*args)) or used[-1])
+    assert run(capsys, "generate", "a b", "--max-tokens", 3, "--ignore-eos", *flags)[0] == 0
+    assert set(used) == {XlaTiles(size=8, queries=2, lanes=1)}
 
 
 @pytest.mark.parametrize(
@@ -63,6 +83,7 @@ def test_info_names_the_backend(capsys):
     [
         (["generate", "hi", "--model", "./nowhere"], "nowhere does not exist"),
         (["generate", "hi", "--model", "bert"], "'bert' is not a supported architecture"),
+        (["info", "--page-size", 3], "--page-size needs --model"),
         (["generate", "", "--model", MODEL], "the prompt is empty"),
         (["generate", "a" * 99, "--model", MODEL], "too long"),
         (["generate", "a", "--model", MODEL, "--stop-token-ids", 99], "outside the vocabulary"),

@@ -9,7 +9,7 @@ import pytest
 import transom
 from tests.engine.test_paging import around_launch, fill_free_pages
 from tests.tiny import GEMMA, Tiny, params, random_prompts
-from transom.engine import model_source, step
+from transom.engine import attention_plan, step
 from transom.engine.step_input import Bucket
 from transom.pallas_kernels import paged_attention
 from transom.pallas_kernels.dispatch import Choice
@@ -67,10 +67,10 @@ def test_a_mixed_step_joins_the_results_of_two_backends(gemma, monkeypatch):
     asked = set()
 
     def attention(*args, backend, **options):
-        asked.add((backend, len(args)))
+        asked.add((backend, args[5] is None))
         return paged_attention(*args, backend="xla", **options)
 
     monkeypatch.setattr(step, "paged_attention", attention)
-    monkeypatch.setattr(model_source, "choose_decode_backend", lambda *_: Choice("stand-in", ""))
+    monkeypatch.setattr(attention_plan, "choose_backend", lambda _, p, __: Choice("many" if p.ragged else "one", ""))
     gemma.check(gemma.llm(chunk=8).generate(random_prompts(2, 1, 40), params(5)))
-    assert asked == {("stand-in", 5), ("xla", 6)}
+    assert asked == {("one", True), ("many", False)}

@@ -54,7 +54,7 @@ def test_no_key_is_evicted_while_a_query_can_see_it(gemma, chunk):
 
     def check_and_poison(launch, batch):
         [(request, _, stop)] = batch.chunks
-        for window, table in zip(llm._layout.windows, batch.page_tables, strict=True):
+        for (window, _), table in zip(llm._layout.groups, batch.page_tables, strict=True):
             assert not window or (table >= 0).sum() <= math.ceil((window + stop - request.committed - 2) / 4) + 1
         fill_free_pages(llm, 1e4)
         return launch(batch)

@@ -45,7 +45,7 @@ def test_a_hit_needs_every_window_before_it(gemma, shared, evicted, hit):
 
     def evict():
         pool = llm._scheduler.pool
-        pages = list(pool.prefixes._pages[llm._layout.windows.index(8)].values())
+        pages = list(pool.prefixes._pages[llm._layout.groups.index((8, 0))].values())
         pool.prefixes.evict(99, np.isin(np.arange(pool.table.num_pages), [pages[i] for i in evicted]))
         pool.flush()
         fill_free_pages(llm, 1e4)

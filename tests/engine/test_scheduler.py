@@ -32,7 +32,7 @@ class Histories(RuleBasedStateMachine):
     @rule(text=st.sampled_from(TEXTS), length=st.integers(1, 47), new=st.integers(1, 48), n=st.sampled_from([1, 2, 5]))
     def add(self, text, length, new, n):
         future = self.engine.submit(text[:length], SamplingParams(max_tokens=new, n=n))
-        answer = expected_answer(self.weights, text[:length], min(length + new, 48), self.engine.layout.windows)
+        answer = expected_answer(self.weights, text[:length], min(length + new, 48), self.engine.layout.groups)
         self.submitted.append((future, answer))
 
     @rule(count=st.integers(1, 12))
@@ -83,6 +83,7 @@ class Histories(RuleBasedStateMachine):
         ((None,), {"chunk": 5, "steps": 4}),
         ((3, 9, None), {"chunk": 2}),
         ((8,), {"chunk": 16, "steps": 8, "caching": False}),
+        ((3, 7), {"chunk": 3, "steps": 2, "sink_tokens": 5}),
         ((6, None), {"chunk": 64, "steps": 3, "pages": 50}),
     ],
 )
@@ -103,7 +104,7 @@ def test_a_windowed_model_does_not_stall_in_the_smallest_pool():
         idle += before == (len(engine.runner.batches), None)
         assert idle <= engine.scheduler.preemptions < 5  # Every other turn launches a step or reads one.
     for future, prompt in zip(futures, prompts, strict=True):
-        assert future.result().outputs[0].token_ids == expected_answer(0, prompt, len(prompt) + 1, (8,))
+        assert future.result().outputs[0].token_ids == expected_answer(0, prompt, len(prompt) + 1, engine.layout.groups)
 
 
 def test_prompts_share_steps_with_decoding_under_the_budget():

@@ -7,6 +7,7 @@ import types
 import pytest
 
 from transom import LLM
+from transom.engine.attention_plan import plan_attention
 from transom.engine.programs import jitted_step
 from transom.pallas_kernels import dispatch
 from transom.pallas_kernels.jax_versions import has_mosaic
@@ -17,16 +18,26 @@ SIZES |= {"num_attention_heads": 3, "num_key_value_heads": 1, "sliding_window": 
 
 
 @pytest.mark.skipif(not has_mosaic(), reason="the Mosaic kernels need a newer JAX")
-@pytest.mark.parametrize(("model_type", "decode_steps"), [("llama", 1), ("gemma3_text", 8), ("gemma3_text", 0)])
-def test_every_layer_decodes_with_the_mosaic_kernel(model_type, decode_steps, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("model_type", "decode_steps", "options"),
+    [
+        ("llama", 1, {}),
+        ("gemma3_text", 8, {}),
+        ("gemma3_text", 0, {}),
+        ("gemma3_text", 0, {"attention_backend": "mosaic", "kv_cache_dtype": "int8"}),
+    ],
+)
+def test_every_layer_decodes_with_the_mosaic_kernel(model_type, decode_steps, options, tmp_path, monkeypatch):
     (tmp_path / "config.json").write_text(json.dumps(SIZES | {"model_type": model_type}))
-    llm = LLM(tmp_path, load_format="dummy", dtype="float16", max_model_len=512, kv_cache_memory_bytes=2**22)
+    sizes = {"max_model_len": 512, "kv_cache_memory_bytes": 2**22, "kv_cache_dtype": options.get("kv_cache_dtype")}
+    llm = LLM(tmp_path, load_format="dummy", dtype="float16", **sizes)
     runner = llm._runner
     bucket = dataclasses.replace(runner._buckets[-1], decode_steps=decode_steps)
     monkeypatch.setattr(dispatch, "default_device", lambda: HOPPER)
-    step = jitted_step(runner._structure, dataclasses.replace(runner._config, backend="mosaic"), bucket)
+    plan = plan_attention(runner.model, HOPPER, **options)
+    step = jitted_step(runner._structure, dataclasses.replace(runner._config, attention=plan), bucket)
     traced = step.trace(runner._weights, *runner._buffers, bucket.pack(None, num_slots=1))
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
     assert "mosaic_gpu" in text
-    assert text.count("call @mosaic_decode") == 3
-    assert ("xla_attention" in text) == (decode_steps == 0)
+    assert text.count("call @mosaic_attention") == 3
+    assert ("xla_attention" in text) == (decode_steps == 0 and not options)

@@ -16,6 +16,7 @@ SLOTS = 4
 TABLES = [
     {"num_pages": 40, "page_size": 4, "max_len": 48, "windows": (5, 8, None), "max_uncommitted": 9},
     {"num_pages": 14, "page_size": 3, "max_len": 10**6, "windows": (1, 7), "max_uncommitted": 6},
+    {"num_pages": 30, "page_size": 2, "max_len": 99, "windows": (4, 3), "max_uncommitted": 7, "sink_tokens": (3, 0)},
     {"num_pages": 24, "page_size": 1, "max_len": 12, "windows": (None, 2), "max_uncommitted": 12},
 ]
 JITTED = {name: jax.jit(getattr(BlockTable, name)) for name in ("reserve", "commit", "rewind", "release", "fork")}
@@ -31,7 +32,8 @@ def _on_the_cpu():
 class PlainTable:
     """The table in plain Python. A row maps each page number to a label, and a shared page has one label."""
 
-    def __init__(self, num_pages, page_size, max_len, windows, max_uncommitted):
+    def __init__(self, num_pages, page_size, max_len, windows, max_uncommitted, sink_tokens=(0, 0, 0)):
+        self.sink_tokens = sink_tokens
         self.num_pages, self.page_size, self.max_len = num_pages, page_size, max_len
         self.windows, self.max_uncommitted = windows, max_uncommitted
         self.lengths, self.committed = [0] * SLOTS, [0] * SLOTS
@@ -49,7 +51,8 @@ class PlainTable:
             self.rows[slot][group] = {
                 number: label
                 for number, label in self.rows[slot][group].items()
-                if (number + 1) * self.page_size > first and number * self.page_size < self.lengths[slot]
+                if (number + 1) * self.page_size > first or number * self.page_size < self.sink_tokens[group]
+                if number * self.page_size < self.lengths[slot]
             }
 
     def reserve(self, counts):
@@ -97,10 +100,11 @@ def assert_same_ownership(table, plain):
             row = plain.rows[slot][group]
             assert entries[len(row) :] == [-1] * (len(entries) - len(row))
             pairs |= set(zip(entries[: len(row)], [row[number] for number in sorted(row)], strict=True))
-            assert kv_lens[slot] == (plain.lengths[slot] - min(row) * plain.page_size if row else 0)
+            assert kv_lens[slot] == (plain.lengths[slot] - (max(row) + 1 - len(row)) * plain.page_size if row else 0)
             if window is not None:
                 uncommitted = plain.lengths[slot] - plain.committed[slot]
-                assert len(row) <= math.ceil((window + uncommitted - 2) / plain.page_size) + 1
+                sinks = math.ceil(plain.sink_tokens[group] / plain.page_size)
+                assert len(row) <= sinks + math.ceil((window + uncommitted - 2) / plain.page_size) + 1
     assert len(pairs) == len({page for page, _ in pairs}) == len({label for _, label in pairs})
     assert all(0 <= page < plain.num_pages for page, _ in pairs)
     assert table.num_free_pages == plain.num_pages - len(plain.owners())
@@ -170,8 +174,9 @@ def test_every_sequence_reads_back_its_own_tokens(sizes, seed):
         for group, window in enumerate(sizes["windows"]):
             rows, offsets = np.asarray(table.page_table(group)), np.asarray(table.lengths - table.kv_lens(group))
             for slot, committed in enumerate(table.committed.tolist()):
-                for position in range(max(0, committed - window + 1) if window else 0, len(tokens[slot])):
-                    column, place = divmod(position - offsets[slot], sizes["page_size"])
+                first, sinks = committed - window + 1 if window else 0, table.sink_tokens[group]
+                for position in (p for p in range(len(tokens[slot])) if p >= first or p < sinks):
+                    column, place = divmod(position - offsets[slot] * (position >= sinks), sizes["page_size"])
                     if position >= known[slot]:
                         pool[rows[slot, column], place] = tokens[slot][position]
                     assert pool[rows[slot, column], place] == tokens[slot][position]

@@ -6,27 +6,29 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from transom.kvcache import BlockTable
-from transom.kvcache.layout import KVLayout
+from transom.kvcache.layout import KVLayout, Reach
 
 GEMMA_3_27B = [None if layer % 6 == 5 else 1024 for layer in range(62)]
 
 
 def plan(windows, page_size=16, kv_heads=16, head_dim=128, dtype=jnp.bfloat16):
-    return KVLayout.plan(windows, page_size=page_size, kv_heads=kv_heads, head_dim=head_dim, dtype=dtype)
+    return KVLayout.plan(
+        list(map(Reach, windows)), page_size=page_size, kv_heads=kv_heads, head_dim=head_dim, dtype=dtype
+    )
 
 
 @given(st.lists(st.sampled_from([512, 1024, None]), min_size=1, max_size=70))
 def test_each_layer_has_a_place_of_its_own_in_a_group_of_its_window(windows):
     layout = plan(windows)
     assert len(set(layout.places)) == len(windows)
-    assert [layout.windows[group] for group, _ in layout.places] == windows
+    assert [layout.groups[group].window for group, _ in layout.places] == windows
     assert all(pair < layout.num_pairs for _, pair in layout.places)
 
 
 @pytest.mark.parametrize(("windows", "pairs", "groups"), [(GEMMA_3_27B, 10, 7), ([128] * 13 + [None] * 12, 13, 2)])
 def test_groups_waste_little(windows, pairs, groups):
     layout = plan(windows)
-    assert (layout.num_pairs, len(layout.windows)) == (pairs, groups)
+    assert (layout.num_pairs, len(layout.groups)) == (pairs, groups)
 
 
 def test_smollm2_in_bfloat16_takes_23040_bytes_a_token():
@@ -38,11 +40,10 @@ def sequences_that_fit(layout, budget_bytes, length, chunk=512):
     slots = 56
     table = BlockTable.create(
         num_pages=layout.pages_within(budget_bytes),
-        page_size=layout.page_size,
         num_slots=slots,
         max_len=length + 1,
-        windows=layout.windows,
         max_uncommitted=chunk,
+        **layout.table_options,
     )
 
     @jax.jit

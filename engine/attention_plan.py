@@ -1,0 +1,80 @@
+"""How a model's layers attend: what each sees, how the pool stores it, and which backend serves it."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from transom.engine.checks import check_int
+from transom.kvcache.layout import KVLayout, Reach
+from transom.models import CausalLM
+from transom.models.weights import DTYPES, parse_dtype
+from transom.pallas_kernels.call import Problem
+from transom.pallas_kernels.dispatch import Choice, choose_backend
+from transom.pallas_kernels.storage import FP8
+
+KV_DTYPES = DTYPES | {"fp8": FP8, "int8": np.dtype(np.int8)}
+_ENDLESS = 2**30  # Positions are int32.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class AttentionPlan:
+    layout: KVLayout
+    decode: Choice  # For sequences that feed one token.
+    prompt: Choice
+    endless: bool  # No query is further from a key than in training, however long its sequence.
+
+    def max_len(self, model: CausalLM) -> int:
+        return _ENDLESS if self.endless else model.max_len
+
+
+def plan_attention(
+    model: CausalLM,
+    device: Any,
+    *,
+    page_size: int = 64,
+    kv_cache_dtype: str | None = None,
+    attention_backend: str = "auto",
+    attention_window: int | None = None,
+    sink_tokens: int = 0,
+) -> AttentionPlan:
+    """The options are those of `LLM`."""
+    sink_tokens = check_int("sink_tokens", sink_tokens, 0, _ENDLESS)
+    limit = None if attention_window is None else check_int("attention_window", attention_window, 1, _ENDLESS)
+    if sink_tokens and limit is None:
+        raise ValueError("sink_tokens needs attention_window: without one, no token is forgotten")
+
+    def reach(own: int | None) -> Reach:
+        """A layer that was trained with a window this short has learnt to do without the first tokens."""
+        return Reach(own) if limit is None or (own is not None and own <= limit) else Reach(limit, sink_tokens)
+
+    specs, dtype = model.attention_specs, model.dtype
+    if kv_cache_dtype not in (None, "auto"):
+        dtype = parse_dtype(kv_cache_dtype, "kv_cache_dtype", KV_DTYPES)
+    [(kv_heads, head_dim)] = {(spec.kv_heads, spec.head_dim) for spec in specs}  # One pool serves one geometry.
+    layout = KVLayout.plan(
+        [reach(spec.window) for spec in specs],
+        page_size=check_int("page_size", page_size, 1, 1024),
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        dtype=dtype,
+    )
+    problem = decode_problem(model, layout)
+    return AttentionPlan(
+        layout=layout,
+        decode=choose_backend(attention_backend, problem, device),
+        prompt=choose_backend(attention_backend, dataclasses.replace(problem, ragged=True), device),
+        endless=limit is not None and limit + sink_tokens <= model.max_len,
+    )
+
+
+def decode_problem(model: CausalLM, layout: KVLayout) -> Problem:
+    return Problem(
+        dtype=model.dtype,
+        kv_dtype=layout.dtype,
+        head_dim=layout.head_dim,
+        page_size=layout.page_size,
+        kv_heads=layout.kv_heads,
+        group=max(spec.heads // spec.kv_heads for spec in model.attention_specs),
+        scaled=layout.scaled,
+    )

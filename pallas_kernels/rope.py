@@ -1,0 +1,73 @@
+"""Rotary position embeddings."""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+@dataclasses.dataclass(frozen=True)
+class Rope:
+    """How queries and keys are turned by their positions. It is hashable, so it can be a static argument.
+
+    Attributes:
+        frequencies: Radians per position, one for each pair of elements. Elements past the last pair stay as they are.
+        interleaved: Pairs are neighbours, as in GPT-J. Otherwise they come from the two halves, as in Llama.
+        logn_length: A query that is token `n` of its sequence is also multiplied by
+            `max(1, log(n) / log(logn_length))`, as in Qwen.
+        exact: Keeps angles accurate at any position. Otherwise they are float32 products, as in
+            training, which are off by up to 0.03 radians at a million.
+    """
+
+    frequencies: tuple[float, ...] = dataclasses.field(repr=False)
+    _: dataclasses.KW_ONLY
+    interleaved: bool = False
+    logn_length: int | None = None
+    exact: bool = False
+
+    def __post_init__(self) -> None:
+        frequencies = np.asarray(self.frequencies, np.float64)
+        if frequencies.ndim != 1 or not frequencies.size or not np.isfinite(frequencies).all():
+            raise ValueError("frequencies must be a flat, non-empty sequence of finite numbers")
+        if self.logn_length is not None and not self.logn_length >= 2:
+            raise ValueError(f"logn_length must be None or at least 2, got {self.logn_length!r}")
+        object.__setattr__(self, "frequencies", tuple(frequencies.tolist()))
+
+    def keys(self, k: jax.Array, positions: jax.Array) -> jax.Array:
+        """Turns `k`, `[tokens, heads, head_dim]`, by `positions`, `[tokens]`."""
+        return self._rotate(k, positions).astype(k.dtype)
+
+    def queries(self, q: jax.Array, positions: jax.Array) -> jax.Array:
+        """Like `keys`, with the scaling that `logn_length` asks for."""
+        turned = self._rotate(q, positions)
+        if self.logn_length is not None:
+            length = jnp.maximum(positions + 1, self.logn_length).astype(jnp.float32)
+            turned *= (jnp.log(length) / math.log(self.logn_length))[:, None, None]
+        return turned.astype(q.dtype)
+
+    def _rotate(self, x: jax.Array, positions: jax.Array) -> jax.Array:
+        pairs = len(self.frequencies)
+        if x.ndim != 3 or x.shape[2] < 2 * pairs or positions.shape != x.shape[:1]:
+            raise ValueError(
+                f"{pairs} frequencies turn [tokens, heads, at least {2 * pairs}] by [tokens] positions, "
+                f"got {x.shape} and {positions.shape}"
+            )
+        angles = self._angles(positions[:, None, None])
+        cos, sin = jnp.cos(angles), jnp.sin(angles)
+        x, rest = jnp.split(x.astype(jnp.float32), [2 * pairs], axis=-1)
+        first, second = (x[..., 0::2], x[..., 1::2]) if self.interleaved else jnp.split(x, 2, axis=-1)
+        parts = [first * cos - second * sin, second * cos + first * sin]
+        if self.interleaved:
+            parts = [jnp.stack(parts, axis=-1).reshape(x.shape)]
+        return jnp.concatenate([*parts, rest], axis=-1)
+
+    def _angles(self, positions: jax.Array) -> jax.Array:
+        frequencies = np.array([[self.frequencies]])
+        if not self.exact:
+            return positions.astype(jnp.float32) * frequencies.astype(np.float32)
+        # In units of 2**-32 turns, whole turns drop out as the integer product wraps.
+        unit = 2 * math.pi / 2**32
+        steps = np.round(frequencies / unit).astype(np.int64).astype(np.int32)
+        return (positions.astype(jnp.int32) * steps).astype(jnp.float32) * unit

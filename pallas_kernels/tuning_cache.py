@@ -1,0 +1,78 @@
+"""The file in which the autotuner keeps its winners: `{"format_version": 1, "entries": {key: settings}}`."""
+
+import json
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+logger = logging.getLogger("transom")
+
+FORMAT_VERSION = 1
+_LOCK_SECONDS = 30
+
+
+class _CorruptError(ValueError):
+    pass
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "transom"
+
+
+def cache_path() -> Path:
+    return Path(os.environ.get("TRANSOM_TUNING_CACHE") or cache_folder() / "tuning.json").expanduser()
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        contents = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return {}
+    except (ValueError, RecursionError) as error:
+        raise _CorruptError(f"{path} is not JSON: {error}") from None
+    version = contents.get("format_version") if isinstance(contents, dict) else None
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise ValueError(f"{path} has format {version}, from a newer Transom; this one reads format {FORMAT_VERSION}")
+    if version != FORMAT_VERSION or not isinstance(contents.get("entries"), dict):
+        raise _CorruptError(f"{path} is not a tuning cache")
+    return contents["entries"]
+
+
+_latest: dict[Path, tuple[object, dict[str, Any]]] = {}  # Each file's entries, and its state when they were read.
+
+
+def lookup(key: str) -> Any:
+    """The stored settings, or None. A file that cannot be read costs one warning and no more than the tuning."""
+    path = cache_path()
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    state = status.st_ino, status.st_mtime_ns, status.st_size
+    if path not in _latest or _latest[path][0] != state:
+        try:
+            _latest[path] = state, _read(path)
+        except (ValueError, OSError) as error:
+            logger.warning("Using the default kernel settings: %s", error)
+            _latest[path] = state, {}
+    return _latest[path][1].get(key)
+
+
+def store(key: str, settings: dict[str, int]) -> None:
+    """Keeps what other writers have stored. A corrupt file is set aside, and one of a newer format is refused."""
+    path = cache_path().resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(f"{path}.lock", timeout=_LOCK_SECONDS):
+        try:
+            entries = _read(path)
+        except _CorruptError as error:
+            logger.warning("%s. It is now %s", error, path.replace(f"{path}.corrupt"))
+            entries = {}
+        contents = {"format_version": FORMAT_VERSION, "entries": entries | {key: settings}}
+        partial = Path(f"{path}.partial")
+        partial.write_text(json.dumps(contents, indent=1, sort_keys=True))
+        partial.replace(path)  # Readers take no lock, and see one whole file or the other.
+    _latest.clear()

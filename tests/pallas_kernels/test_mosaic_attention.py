@@ -1,0 +1,101 @@
+"""The Mosaic kernel at chosen tile settings: lowered and interpreted on a CPU, and run on a GPU."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from tests.pallas_kernels.cases import CASES, FP8, Case
+from transom.pallas_kernels import ScaledPages, dispatch, paged_attention
+from transom.pallas_kernels.jax_versions import has_mosaic
+from transom.pallas_kernels.tiles import mosaic_tiles
+
+if not has_mosaic():
+    pytest.skip("the Mosaic kernels need a newer JAX", allow_module_level=True)
+
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+
+@pytest.fixture
+def kernel(monkeypatch):
+    """Makes `paged_attention` for a card of 8 cores, with some tile settings changed."""
+
+    def make(keywords, **changes):
+        monkeypatch.setattr(dispatch, "device_obstacle", lambda device: None)
+        monkeypatch.setattr(dispatch, "tiles", lambda _, p, device: dataclasses.replace(mosaic_tiles(p, 8), **changes))
+        return jax.jit(functools.partial(paged_attention, **keywords, return_lse=True, backend="mosaic"))
+
+    return make
+
+
+def interpret(attend, *arrays):
+    if jax.__version_info__ < (0, 12):
+        pytest.skip("this JAX cannot interpret a wgmma whose left operand is in registers")
+    # The interpreter only prints a race, and keeps its verdict in a private module.
+    from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
+
+    with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)):
+        result = jax.block_until_ready(attend(*arrays))
+    assert not gpu_callbacks.get_races().races_found
+    return result
+
+
+def run(attend, *arrays):
+    return attend(*arrays)
+
+
+EXECUTE = [interpret, pytest.param(run, marks=pytest.mark.gpu)]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_lowers_for_cuda(kernel, name):
+    arrays, keywords, _ = CASES[name].build()
+    assert "mosaic_gpu" in kernel(keywords).trace(*arrays).lower(lowering_platforms=("cuda",)).as_text()
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_interpreted_matches_the_oracle(kernel, name):
+    """The interpreter refuses a page id outside the pool, so this also shows that no dead page is loaded."""
+    arrays, keywords, expected = CASES[name].build()
+    CASES[name].check(interpret(kernel(keywords), *arrays), expected)
+
+
+@pytest.mark.parametrize("execute", EXECUTE)
+def test_each_call_uses_its_own_number_of_splits(kernel, execute):
+    case = Case((63, 64, 65, 400), kv_heads=1)
+    arrays, keywords, expected = case.build()
+    for splits in (2, 5, 3, 4, 1):
+        case.check(execute(kernel(keywords, size=64, stages=2, splits=splits), *arrays), expected)
+
+
+@pytest.mark.parametrize("execute", EXECUTE)
+@pytest.mark.parametrize("warpgroups", [2, 3])
+def test_warpgroups_share_more_tiles_than_there_are_stages(kernel, execute, warpgroups):
+    case = Case((330, 3), (40, 3), kv_heads=1, page_size=64, kv_dtype="int8", tree_words=2)
+    arrays, keywords, expected = case.build()
+    case.check(execute(kernel(keywords, size=64, stages=2, splits=1, warpgroups=warpgroups), *arrays), expected)
+
+
+@pytest.mark.parametrize("execute", EXECUTE)
+@pytest.mark.parametrize("kv_dtype", ["bfloat16", FP8, "int8"])
+def test_a_sink_counts_once_however_many_splits_are_empty(kernel, execute, kv_dtype):
+    pages = jnp.ones((1, 1, 32, 64), kv_dtype)
+    pages = pages if kv_dtype == "bfloat16" else ScaledPages(pages * 4, jnp.full((1, 1, 32), 0.25))
+    arrays = jnp.zeros((1, 1, 64), jnp.bfloat16), pages, pages, jnp.array([[0]]), jnp.array([20])
+    for splits in (1, 2, 4, 8):
+        out, _ = execute(kernel({"window": 3, "sinks": np.zeros(1)}, splits=splits), *arrays)
+        np.testing.assert_allclose(out.astype(jnp.float32), 0.75, atol=0.004)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("page_size", [16, 128])
+def test_repeated_runs_of_a_full_card_agree_to_the_bit(kernel, page_size):
+    case = Case(tuple(range(1, 1200, 9)), kv_heads=4, group=2, head_dim=128, page_size=page_size, window=900)
+    arrays, keywords, expected = case.build()
+    attend = kernel(keywords, size=64, stages=3, splits=1)
+    first = attend(*arrays)
+    case.check(first, expected)
+    assert all((attend(*arrays)[0] == first[0]).all() for _ in range(50))
