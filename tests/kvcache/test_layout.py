@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from transom.engine.step import allocate_cache
 from transom.kvcache import BlockTable
 from transom.kvcache.layout import KVLayout, Reach
 
@@ -33,6 +34,15 @@ def test_groups_waste_little(windows, pairs, groups):
 
 def test_smollm2_in_bfloat16_takes_23040_bytes_a_token():
     assert plan([None] * 30, kv_heads=3, head_dim=64).page_bytes == 16 * 23_040
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float8_e4m3fn, jnp.int8])
+@pytest.mark.parametrize(("kv_heads", "head_dim"), [(1, 64), (3, 80), (1, 96)])
+def test_the_arrays_take_the_bytes_that_were_planned(dtype, kv_heads, head_dim):
+    layout = plan([8, None, 8, 8, 16], kv_heads=kv_heads, head_dim=head_dim, dtype=dtype)
+    pages = layout.pages_within(2**23)
+    arrays = jax.tree.leaves(jax.eval_shape(lambda: allocate_cache(layout, pages, "gpu")))
+    assert 2**23 - layout.page_bytes < sum(x.size * x.dtype.itemsize for x in arrays) == pages * layout.page_bytes
 
 
 def sequences_that_fit(layout, budget_bytes, length, chunk=512):
