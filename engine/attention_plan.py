@@ -1,6 +1,7 @@
 """How a model's layers attend: what each sees, how the pool stores it, and which backend serves it."""
 
 import dataclasses
+import logging
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,8 @@ from transom.models.weights import DTYPES, parse_dtype
 from transom.pallas_kernels.call import Problem
 from transom.pallas_kernels.dispatch import Choice, choose_backend
 from transom.pallas_kernels.storage import FP8
+
+logger = logging.getLogger("transom")
 
 KV_DTYPES = DTYPES | {"fp8": FP8, "int8": np.dtype(np.int8)}
 _ENDLESS = 2**30  # Positions are int32.
@@ -60,11 +63,17 @@ def plan_attention(
         dtype=dtype,
     )
     problem = decode_problem(model, layout)
+    endless = limit is not None and limit + sink_tokens <= model.max_len
+    if limit is not None and not endless:
+        logger.warning(
+            "The model's limit of %d tokens holds, since attention_window and sink_tokens exceed it", model.max_len
+        )
+    prompt_backend = "xla" if attention_backend == "xla" else "auto"
     return AttentionPlan(
         layout=layout,
         decode=choose_backend(attention_backend, problem, device),
-        prompt=choose_backend(attention_backend, dataclasses.replace(problem, ragged=True), device),
-        endless=limit is not None and limit + sink_tokens <= model.max_len,
+        prompt=choose_backend(prompt_backend, dataclasses.replace(problem, ragged=True), device),
+        endless=endless,
     )
 
 
@@ -77,4 +86,5 @@ def decode_problem(model: CausalLM, layout: KVLayout) -> Problem:
         kv_heads=layout.kv_heads,
         group=max(spec.heads // spec.kv_heads for spec in model.attention_specs),
         scaled=layout.scaled,
+        sink_tokens=any(reach.sink_tokens for reach in layout.groups),
     )

@@ -76,7 +76,7 @@ def generate(
         kv_cache_dtype: As for `LLM`.
         page_size: As for `LLM`.
         attention_backend: As for `LLM`.
-        attention_window: As for `LLM`. It lifts the model's `max_len`.
+        attention_window: As for `LLM`. It can lift the model's `max_len`.
         sink_tokens: As for `LLM`.
     """
     if not isinstance(model, CausalLM):

@@ -112,5 +112,11 @@ def plan_limits(
             f"more than {origin}" + (f"; max_model_len={length} would fit" if length >= 2 else "")
         )
     if length < limits.max_model_len:
-        logger.warning("max_model_len is %d, not the model's %d: no more fits in %s", length, model_len, origin)
+        logger.warning(
+            "max_model_len is %d: no more fits in %s, and a sequence of any length up to %d needs %s bytes",
+            length,
+            origin,
+            model_len,
+            f"{longest:,}",
+        )
     return dataclasses.replace(limits, max_model_len=length, num_pages=layout.pages_within(budget))

@@ -58,7 +58,7 @@ class LLM:
         gpu_memory_utilization: Without `kv_cache_memory_bytes`, the share of JAX's GPU memory
             that is in use once the cache exists.
         enable_prefix_caching: Reuse the keys and values of earlier requests that began with the same tokens.
-        attention_backend: `"auto"`, `"mosaic"` or `"xla"`.
+        attention_backend: `"auto"`, `"mosaic"` or `"xla"`. `"mosaic"` is for decoding, and leaves prompts to `"auto"`.
         attention_window: Lets no layer see more than this many of the latest tokens. A sequence's pages
             then stop growing, and it may pass the model's limit.
         sink_tokens: How many of the first tokens stay in view besides, as in StreamingLLM.

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from transom.kvcache.layout import Reach
@@ -88,8 +89,8 @@ class BlockTable:
                 raise ValueError(f"{name} must be an integer from 1 to 2**31 - 1, got {size!r}")
         if not windows:
             raise ValueError("windows must name at least one group")
-        sinks = tuple(sink_tokens) if isinstance(sink_tokens, Sequence) else (sink_tokens,) * len(windows)
-        if len(sinks) != len(windows) or not all(isinstance(n, numbers.Integral) and 0 <= n < 2**31 for n in sinks):
+        sinks = tuple(np.broadcast_to(sink_tokens, np.shape(sink_tokens) or len(windows)).tolist())
+        if len(sinks) != len(windows) or not all(isinstance(n, int) and 0 <= n < 2**31 for n in sinks):
             raise ValueError(f"sink_tokens must be an integer of at least 0, or one per group, got {sink_tokens!r}")
         widths = [reach.row_pages(page_size, max_len, max_uncommitted) for reach in map(Reach, windows, sinks)]
         return cls(

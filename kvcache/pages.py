@@ -100,10 +100,10 @@ def rotate_and_write(
     sequence's entry in `position_offsets`, `[seqs]`.
     """
     page_table, kv_lens, cu_q_lens = arguments.read_batch(len(k), k_pages, page_table, kv_lens, cu_q_lens)
-    if position_offsets is not None and position_offsets.shape != kv_lens.shape:
-        raise ValueError(f"position_offsets must have shape {kv_lens.shape}, got {position_offsets.shape}")
-    ends = kv_lens if position_offsets is None else kv_lens + position_offsets
-    _, positions = masks.token_positions(len(k), ends, cu_q_lens)
+    offsets = jnp.zeros_like(kv_lens) if position_offsets is None else jnp.asarray(position_offsets)
+    if offsets.shape != kv_lens.shape or not jnp.issubdtype(offsets.dtype, jnp.integer):
+        raise ValueError(f"position_offsets must be {len(kv_lens)} integers, got {offsets.dtype}{list(offsets.shape)}")
+    _, positions = masks.token_positions(len(k), kv_lens + offsets, cu_q_lens)
     positions = masks.depth_positions(positions, arguments.read_tree(tree_mask, len(k), cu_q_lens))
     scales = {"k_scale": k_scale, "v_scale": v_scale}
     pages = write_pages(rope.keys(k, positions), v, k_pages, v_pages, page_table, kv_lens, cu_q_lens, **scales)

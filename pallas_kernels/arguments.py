@@ -88,12 +88,12 @@ def read_per_head(name: str, values: Any, heads: int) -> jax.Array | None:
 
 
 def read_scale(name: str, value: Any) -> jax.Array:
-    """A traced scale cannot be checked."""
+    """A scale on a device is not checked, since that would wait for it."""
     array = jnp.asarray(1 if value is None else value, jnp.float32)
     if array.shape != ():
         raise ValueError(f"{name} must be one number, got shape {array.shape}: ScaledPages hold one for each token")
-    if not (value is None or isinstance(value, jax.Array) or 0 < value < math.inf):
-        raise ValueError(f"{name} must be positive and finite, got {value!r}")
+    if not (value is None or isinstance(value, jax.Array) or 1e-37 < value < 1e38):
+        raise ValueError(f"{name} must be positive and finite in float32, got {value!r}")
     return array
 
 
@@ -101,6 +101,7 @@ def read_tree(tree_mask: jax.Array | None, tokens: int, cu_q_lens: jax.Array | N
     """The mask as `masks.tree_skips`, or None where it cannot hide anything."""
     if tree_mask is None:
         return None
+    tree_mask = jnp.asarray(tree_mask)
     if tree_mask.dtype != jnp.uint32 or tree_mask.ndim != 2 or len(tree_mask) != tokens or not tree_mask.shape[1]:
         raise ValueError(f"tree_mask must be uint32[{tokens}, words], got {_describe(tree_mask)}")
-    return None if cu_q_lens is None or len(cu_q_lens) == 1 else tree_skips(jnp.asarray(tree_mask), cu_q_lens)
+    return None if cu_q_lens is None or len(cu_q_lens) == 1 else tree_skips(tree_mask, cu_q_lens)

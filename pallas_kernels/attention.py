@@ -150,7 +150,7 @@ def paged_attention(
         window=None if window is None or window >= max_keys else int(window),
     )
     out, lse = _attend(operands, options, backend)
-    if sink_tokens and options.window is not None and out.size:
+    if sink_tokens and options.window is not None and out.size and len(kv_lens):
         first = operands._replace(q=q if sink_q is None else sink_q, sinks=None)
         out, lse = _merge((out, lse), _attend_to_first(first, options, min(int(sink_tokens), max_keys), backend))
     if divisor is not None:

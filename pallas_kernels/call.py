@@ -57,6 +57,7 @@ class Problem:
     ragged: bool = False  # A sequence may have any number of queries.
     tree: bool = False
     biased: bool = False  # There are sinks, slopes or scales for the whole pool.
+    sink_tokens: bool = False  # The queries see first tokens that have left their window.
     tokens: int = 1
     seqs: int = 1
     max_keys: int = 1  # That a query can see.
@@ -76,6 +77,7 @@ class Problem:
             ragged=operands.cu_q_lens is not None,
             tree=operands.skips is not None,
             biased=any(each is not None for each in (operands.sinks, operands.alibi_slopes, operands.kv_scales)),
+            sink_tokens=options.nearest > 0,
             tokens=tokens,
             seqs=seqs,
             max_keys=options.window or options.max_keys or max_pages * page_size,

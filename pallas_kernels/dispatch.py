@@ -74,6 +74,7 @@ def _untried(problem: Problem) -> str | None:
         "several queries per sequence": problem.ragged,
         "8-bit pages": problem.kv_dtype in LARGEST,
         "sinks, slopes or fixed scales": problem.biased,
+        "sink tokens": problem.sink_tokens,
         f"head size {problem.head_dim}": problem.head_dim % 64,
         f"pages of {problem.page_size}": problem.page_size not in (16, 32, 64, 128),
     }

@@ -64,6 +64,6 @@ def in_reach(distance: jax.Array, options: Options) -> jax.Array:
 
 def _count_bits(x: jax.Array) -> jax.Array:
     """Mosaic has no `population_count`."""
-    x -= lax.shift_right_logical(x, 1) & 0x55555555
-    x = (x & 0x33333333) + (lax.shift_right_logical(x, 2) & 0x33333333)
-    return lax.shift_right_logical(((x + lax.shift_right_logical(x, 4)) & 0x0F0F0F0F) * 0x01010101, 24)
+    x -= (x >> 1) & 0x55555555
+    x = (x & 0x33333333) + ((x >> 2) & 0x33333333)
+    return (((x + (x >> 4)) & 0x0F0F0F0F) * 0x01010101) >> 24

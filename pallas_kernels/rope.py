@@ -17,7 +17,7 @@ class Rope:
         interleaved: Pairs are neighbours, as in GPT-J. Otherwise they come from the two halves, as in Llama.
         logn_length: A query that is token `n` of its sequence is also multiplied by
             `max(1, log(n) / log(logn_length))`, as in Qwen.
-        exact: Keeps angles accurate at any position. Otherwise they are float32 products, as in
+        exact: Keeps angles accurate at any integer position. Otherwise they are float32 products, as in
             training, which are off by up to 0.03 radians at a million.
     """
 
@@ -65,7 +65,7 @@ class Rope:
 
     def _angles(self, positions: jax.Array) -> jax.Array:
         frequencies = np.array([[self.frequencies]])
-        if not self.exact:
+        if not (self.exact and jnp.issubdtype(positions.dtype, jnp.integer)):
             return positions.astype(jnp.float32) * frequencies.astype(np.float32)
         # In units of 2**-32 turns, whole turns drop out as the integer product wraps.
         unit = 2 * math.pi / 2**32

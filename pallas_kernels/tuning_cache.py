@@ -46,10 +46,10 @@ _latest: dict[Path, tuple[object, dict[str, Any]]] = {}  # Each file's entries, 
 
 def lookup(key: str) -> Any:
     """The stored settings, or None. A file that cannot be read costs one warning and no more than the tuning."""
-    path = cache_path()
     try:
+        path = cache_path()
         status = path.stat()
-    except OSError:
+    except (OSError, RuntimeError):  # The latter if the user has no home folder.
         return None
     state = status.st_ino, status.st_mtime_ns, status.st_size
     if path not in _latest or _latest[path][0] != state:
@@ -64,6 +64,8 @@ def lookup(key: str) -> Any:
 def store(key: str, settings: dict[str, int]) -> None:
     """Keeps what other writers have stored. A corrupt file is set aside, and one of a newer format is refused."""
     path = cache_path().resolve()
+    if path.exists() and not path.is_file():
+        raise ValueError(f"the tuning cache must be a file, and {path} is not one")
     path.parent.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(f"{path}.lock", timeout=_LOCK_SECONDS):
         try:

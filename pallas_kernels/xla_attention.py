@@ -101,7 +101,8 @@ def _attend(operands: Operands, options: Options, size: int, tile_size: int, lan
         return target.at[token].set(rows, mode="drop")
 
     # A query that saw any key has a sum of at least 1. The others give zeros.
-    return store(result[0], acc * v_scale / jnp.maximum(row_sum, 1)), store(result[1], row_max + jnp.log(row_sum))
+    lse = jnp.where(row_max <= NO_SCORE, -jnp.inf, row_max + jnp.log(row_sum))
+    return store(result[0], acc * v_scale / jnp.maximum(row_sum, 1)), store(result[1], lse)
 
 
 def _gather(pages: jax.Array, pieces: jax.Array, piece_size: int, dtype: jnp.dtype, pool: Pages) -> jax.Array:

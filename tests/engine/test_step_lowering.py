@@ -24,7 +24,7 @@ SIZES |= {"num_attention_heads": 3, "num_key_value_heads": 1, "sliding_window": 
         ("llama", 1, {}),
         ("gemma3_text", 8, {}),
         ("gemma3_text", 0, {}),
-        ("gemma3_text", 0, {"attention_backend": "mosaic", "kv_cache_dtype": "int8"}),
+        ("gemma3_text", 0, {"kv_cache_dtype": "int8"}),
     ],
 )
 def test_every_layer_decodes_with_the_mosaic_kernel(model_type, decode_steps, options, tmp_path, monkeypatch):
@@ -34,6 +34,8 @@ def test_every_layer_decodes_with_the_mosaic_kernel(model_type, decode_steps, op
     runner = llm._runner
     bucket = dataclasses.replace(runner._buckets[-1], decode_steps=decode_steps)
     monkeypatch.setattr(dispatch, "default_device", lambda: HOPPER)
+    if options:  # With the experimental features.
+        monkeypatch.setattr(dispatch, "_untried", lambda problem: None)
     plan = plan_attention(runner.model, HOPPER, **options)
     step = jitted_step(runner._structure, dataclasses.replace(runner._config, attention=plan), bucket)
     traced = step.trace(runner._weights, *runner._buffers, bucket.pack(None, num_slots=1))

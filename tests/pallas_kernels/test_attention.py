@@ -87,6 +87,18 @@ def test_an_fp8_result_is_scaled_and_saturates(backend):
     np.testing.assert_allclose(np.asarray(out).astype(float), (right / 0.002).clip(-448, 448), rtol=0.07, atol=5)
 
 
+def test_64_bit_mode_changes_nothing():
+    with jax.enable_x64():
+        check(XLA_ONLY_CASES["tree"])
+
+
+def test_a_batch_of_no_sequences_gives_zeros():
+    pages, none = jnp.ones((4, 1, 4, 8)), np.zeros(0, int)
+    options = {"window": 2, "sink_tokens": 1, "alibi_slopes": [1.0]}
+    out = paged_attention(jnp.ones((2, 1, 8)), pages, pages, np.zeros((0, 3), int), none, np.zeros(1, int), **options)
+    np.testing.assert_array_equal(out, np.zeros((2, 1, 8)))
+
+
 def test_xla_needs_no_memory_for_the_width_of_the_table():
     def scratch_bytes(max_pages):
         pool = jax.ShapeDtypeStruct((max_pages, 2, 16, 64), jnp.float32)
@@ -188,7 +200,9 @@ def test_the_dispatcher_says_why_once(monkeypatch, caplog, capability, new_jax, 
             dispatch.choose_backend("mosaic", problem, device)
 
 
-@pytest.mark.parametrize("change", [{"ragged": True}, {"kv_dtype": np.dtype(FP8)}, {"biased": True}, {"head_dim": 80}])
+@pytest.mark.parametrize(
+    "change", [{"ragged": True}, {"kv_dtype": np.dtype(FP8)}, {"biased": True}, {"sink_tokens": True}, {"head_dim": 80}]
+)
 def test_an_experimental_feature_runs_in_mosaic_only_by_name(monkeypatch, change):
     monkeypatch.setattr(dispatch, "has_mosaic", lambda: True)
     problem = dataclasses.replace(PROBLEM, **change)

@@ -86,6 +86,17 @@ def test_a_newer_format_is_left_alone(tune, path):
     assert path.read_text() == contents
 
 
+def test_only_a_file_is_ever_replaced(tune, path):
+    path.mkdir()
+    with pytest.raises(ValueError, match="must be a file"):
+        tune("op", 5)
+
+
+def test_a_user_without_a_home_gets_the_defaults(monkeypatch):
+    monkeypatch.setenv("TRANSOM_TUNING_CACHE", "~no-such-user/tuning.json")
+    assert dispatch.tiles("mosaic", DECODE, H200) == candidate_tiles("mosaic", DECODE, H200)[0]
+
+
 def test_writers_keep_each_others_entries(path):
     with concurrent.futures.ThreadPoolExecutor(4) as threads:
         list(threads.map(lambda n: tuning_cache.store(f"op {n}", {"seconds": n}), range(60)))
