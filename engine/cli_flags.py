@@ -29,7 +29,7 @@ LOAD_FLAGS: Flags = {
 ATTENTION_FLAGS: Flags = {
     "kv_cache_dtype": {"choices": KV_DTYPES, "help": "default: the model's dtype"},
     "page_size": {"type": int, "help": "tokens per page"},
-    "attention_backend": {"choices": BACKENDS, "help": "what computes attention"},
+    "attention_backend": {"choices": BACKENDS, "help": "what serves decode steps"},
     "attention_window": {"type": int, "help": "see no more than this many of the latest tokens"},
     "sink_tokens": {"type": int, "help": "with --attention-window, also see this many of the first tokens"},
 }

@@ -188,7 +188,7 @@ class BlockTable:
         for group, rows in enumerate(self._rows):
             if self.windows[group] is not None:
                 shift = (table._num_departed(group) - self._num_departed(group))[:, None]
-                kept, column = self._sink_pages(group), _columns(rows)
+                kept, column = self._reach(group).sink_pages(self.page_size), _columns(rows)
                 shift = jnp.where(column < kept, 0, shift)
                 table = table.drop(jnp.where((column >= kept) & (column - kept < shift), rows, _NO_PAGE))
                 new_rows[group] = jnp.take_along_axis(rows, column + shift, axis=1, fill_value=_NO_PAGE)
@@ -271,13 +271,10 @@ class BlockTable:
 
     def _num_departed(self, group: int) -> jax.Array:
         """How many pages have left each row. It follows the committed length, so a rewind needs none of them."""
-        window = self.windows[group]
-        if window is None:
-            return jnp.zeros_like(self.committed)
-        return jnp.maximum((self.committed - (window - 1)) // self.page_size - self._sink_pages(group), 0)
+        return self._reach(group).departed_pages(self.page_size, self.committed)
 
-    def _sink_pages(self, group: int) -> int:
-        return Reach(self.windows[group], self.sink_tokens[group]).sink_pages(self.page_size)
+    def _reach(self, group: int) -> Reach:
+        return Reach(self.windows[group], self.sink_tokens[group])
 
     def _num_held(self, group: int) -> jax.Array:
         return -(-self.kv_lens(group) // self.page_size)

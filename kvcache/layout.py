@@ -3,11 +3,14 @@
 import collections
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
+import jax
 import numpy as np
 
 from transom.pallas_kernels.storage import LARGEST, SCALE_DTYPE
+
+Count = TypeVar("Count", int, jax.Array)
 
 
 class Reach(NamedTuple):
@@ -19,11 +22,12 @@ class Reach(NamedTuple):
     def sink_pages(self, page_size: int) -> int:
         return -(-self.sink_tokens // page_size)
 
-    def departed_pages(self, page_size: int, committed: int) -> int:
+    def departed_pages(self, page_size: int, committed: Count) -> Count:
         """How many pages after the sinks' the query that follows `committed` tokens no longer sees."""
         if self.window is None:
-            return 0
-        return max((committed - (self.window - 1)) // page_size - self.sink_pages(page_size), 0)
+            return committed * 0
+        behind = (committed - (self.window - 1)) // page_size - self.sink_pages(page_size)
+        return behind * (behind > 0)
 
     def row_pages(self, page_size: int, length: int, uncommitted: int) -> int:
         """The most pages that a group holds for a sequence of up to `length` tokens."""

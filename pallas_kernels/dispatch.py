@@ -13,7 +13,7 @@ from transom.pallas_kernels.autotune import recall
 from transom.pallas_kernels.call import Problem
 from transom.pallas_kernels.jax_versions import MOSAIC_MIN_JAX, has_mosaic
 from transom.pallas_kernels.storage import LARGEST
-from transom.pallas_kernels.tiles import WGMMA_ROWS, Tiles, candidate_tiles, is_usable, tuning_key
+from transom.pallas_kernels.tiles import WGMMA_ROWS, Tiles, default_tiles, is_usable, tuning_key
 from transom.pallas_kernels.xla_attention import xla_attention
 
 logger = logging.getLogger("transom")
@@ -113,5 +113,5 @@ def implementation(backend: str) -> Callable[..., tuple[jax.Array, jax.Array]]:
 
 def tiles(backend: str, problem: Problem, device: Any) -> Tiles:
     """Those that were tuned for this problem, or else the default."""
-    default, usable = candidate_tiles(backend, problem, device)[0], functools.partial(is_usable, problem)
+    default, usable = default_tiles(backend, problem, device), functools.partial(is_usable, problem)
     return recall(tuning_key(backend, problem, device), type(default), usable) or default

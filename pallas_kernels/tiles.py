@@ -34,11 +34,15 @@ class XlaTiles:
 Tiles = MosaicTiles | XlaTiles
 
 
+def default_tiles(backend: str, problem: Problem, device: Any) -> Tiles:
+    return _xla_tiles(problem, device.platform) if backend == "xla" else mosaic_tiles(problem, device.core_count)
+
+
 def candidate_tiles(backend: str, problem: Problem, device: Any) -> list[Tiles]:
     """The default first."""
-    if backend == "xla":
-        return [*_xla_candidates(problem, device.platform)]
-    return [*_mosaic_candidates(problem, device.core_count)]
+    first = default_tiles(backend, problem, device)
+    others = _other_xla_tiles(problem, first) if isinstance(first, XlaTiles) else _other_mosaic_tiles(problem, first)
+    return [first, *others]
 
 
 def is_usable(problem: Problem, tiles: Tiles) -> bool:
@@ -86,15 +90,14 @@ def mosaic_tiles(problem: Problem, num_cores: int) -> MosaicTiles:
     return MosaicTiles(size=128 if head_dim == 64 else 64, stages=2, splits=2 if uneven else 1)
 
 
-def _mosaic_candidates(problem: Problem, num_cores: int) -> list[MosaicTiles]:
-    first = mosaic_tiles(problem, num_cores)
+def _other_mosaic_tiles(problem: Problem, first: MosaicTiles) -> list[Tiles]:
     if first.warpgroups > 1:
         grid = itertools.product((64, 128), (2, 3, 4), [1], (2, 3))
     else:
         splits = {min(max(count, 1), _MAX_SPLITS) for count in (first.splits // 2, first.splits, first.splits * 2)}
         grid = itertools.product((64, 128), (2, 3, 4), sorted(splits), [1])
     others = itertools.starmap(MosaicTiles, grid)
-    return [first, *(tiles for tiles in others if tiles != first and is_usable(problem, tiles))]
+    return [tiles for tiles in others if tiles != first and is_usable(problem, tiles)]
 
 
 def _xla_tiles(problem: Problem, platform: str) -> XlaTiles:
@@ -104,7 +107,6 @@ def _xla_tiles(problem: Problem, platform: str) -> XlaTiles:
     return XlaTiles(size=512, queries=128, lanes=8) if problem.ragged else XlaTiles(size=1024, queries=1, lanes=32)
 
 
-def _xla_candidates(problem: Problem, platform: str) -> list[XlaTiles]:
-    first = _xla_tiles(problem, platform)
+def _other_xla_tiles(problem: Problem, first: XlaTiles) -> list[Tiles]:
     changes = itertools.product(("size", "lanes", "queries")[: 2 + problem.ragged], (0.5, 2))
-    return [first, *(dataclasses.replace(first, **{name: int(getattr(first, name) * by)}) for name, by in changes)]
+    return [dataclasses.replace(first, **{name: int(getattr(first, name) * by)}) for name, by in changes]

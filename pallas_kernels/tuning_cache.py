@@ -1,5 +1,6 @@
 """The file in which the autotuner keeps its winners: `{"format_version": 1, "entries": {key: settings}}`."""
 
+import functools
 import json
 import logging
 import os
@@ -41,7 +42,14 @@ def _read(path: Path) -> dict[str, Any]:
     return contents["entries"]
 
 
-_latest: dict[Path, tuple[object, dict[str, Any]]] = {}  # Each file's entries, and its state when they were read.
+@functools.lru_cache(maxsize=1)
+def _entries(path: Path, *state: int) -> dict[str, Any]:
+    """Read again only when the file's `state` has changed."""
+    try:
+        return _read(path)
+    except (ValueError, OSError) as error:
+        logger.warning("Using the default kernel settings: %s", error)
+        return {}
 
 
 def lookup(key: str) -> Any:
@@ -51,14 +59,7 @@ def lookup(key: str) -> Any:
         status = path.stat()
     except (OSError, RuntimeError):  # The latter if the user has no home folder.
         return None
-    state = status.st_ino, status.st_mtime_ns, status.st_size
-    if path not in _latest or _latest[path][0] != state:
-        try:
-            _latest[path] = state, _read(path)
-        except (ValueError, OSError) as error:
-            logger.warning("Using the default kernel settings: %s", error)
-            _latest[path] = state, {}
-    return _latest[path][1].get(key)
+    return _entries(path, status.st_ino, status.st_mtime_ns, status.st_size).get(key)
 
 
 def store(key: str, settings: dict[str, int]) -> None:
@@ -77,4 +78,4 @@ def store(key: str, settings: dict[str, int]) -> None:
         partial = Path(f"{path}.partial")
         partial.write_text(json.dumps(contents, indent=1, sort_keys=True))
         partial.replace(path)  # Readers take no lock, and see one whole file or the other.
-    _latest.clear()
+    _entries.cache_clear()
