@@ -23,8 +23,7 @@ _ENDLESS = 2**30  # Positions are int32.
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class AttentionPlan:
     layout: KVLayout
-    decode: Choice  # For sequences that feed one token.
-    prompt: Choice
+    choice: Choice
     endless: bool  # No query is further from a key than in training, however long its sequence.
 
     def max_len(self, model: CausalLM) -> int:
@@ -62,19 +61,13 @@ def plan_attention(
         head_dim=head_dim,
         dtype=dtype,
     )
-    problem = decode_problem(model, layout)
     endless = limit is not None and limit + sink_tokens <= model.max_len
     if limit is not None and not endless:
         logger.warning(
             "The model's limit of %d tokens holds, since attention_window and sink_tokens exceed it", model.max_len
         )
-    prompt_backend = "xla" if attention_backend == "xla" else "auto"
-    return AttentionPlan(
-        layout=layout,
-        decode=choose_backend(attention_backend, problem, device),
-        prompt=choose_backend(prompt_backend, dataclasses.replace(problem, ragged=True), device),
-        endless=endless,
-    )
+    choice = choose_backend(attention_backend, decode_problem(model, layout), device)
+    return AttentionPlan(layout=layout, choice=choice, endless=endless)
 
 
 def decode_problem(model: CausalLM, layout: KVLayout) -> Problem:
@@ -86,5 +79,4 @@ def decode_problem(model: CausalLM, layout: KVLayout) -> Problem:
         kv_heads=layout.kv_heads,
         group=max(spec.heads // spec.kv_heads for spec in model.attention_specs),
         scaled=layout.scaled,
-        sink_tokens=any(reach.sink_tokens for reach in layout.groups),
     )

@@ -38,13 +38,12 @@ def info(args: argparse.Namespace) -> None:
     facts["devices"] = f"{jax.local_device_count(device.platform)} x {device.device_kind}"
     if args.model:
         _, plan = _plan(args, device)
-        for name, choice in (("decode", plan.decode), ("prompt", plan.prompt)):
-            facts[f"{name} attention"] = f"{choice.backend} ({choice.reason})"
+        facts["attention"] = f"{plan.choice.backend} ({plan.choice.reason})"
     elif flags := given(args, MODEL_FLAGS | ATTENTION_FLAGS):
         raise ValueError(f"--{next(iter(flags)).replace('_', '-')} needs --model")
     else:
         obstacle = dispatch.device_obstacle(device)
-        facts["decode attention"] = f"xla ({obstacle})" if obstacle else "mosaic"
+        facts["attention"] = f"xla ({obstacle})" if obstacle else "mosaic"
     facts |= {
         "architectures": ", ".join(FAMILIES),
         "compile cache": str(compile_cache_folder() or "off"),
@@ -58,14 +57,15 @@ def tune(args: argparse.Namespace) -> None:
     device, context = dispatch.default_device(), check_int("context", args.context, 1, 2**20)
     model, plan = _plan(args, device)
     limits = requested_limits(device, model_len=plan.max_len(model), **given(args, SIZE_FLAGS))
-    for backend, problem in _problems(model, plan, Bucket.all(plan.layout, limits)):
+    backend = plan.choice.backend
+    for problem in _problems(model, plan, Bucket.all(plan.layout, limits)):
         tiles = tune_attention(backend, problem, device, context=context, force=args.force)
         work = f"{problem.tokens} prompt tokens" if problem.ragged else f"{problem.seqs} decoding"
         settings = ", ".join(f"{name} {value}" for name, value in dataclasses.asdict(tiles).items())
         print(f"{work}, up to {problem.max_keys} keys, {backend}: {settings}", flush=True)
 
 
-def _problems(model: CausalLM, plan: AttentionPlan, buckets: list[Bucket]) -> list[tuple[str, Problem]]:
+def _problems(model: CausalLM, plan: AttentionPlan, buckets: list[Bucket]) -> list[Problem]:
     """What the steps of an engine ask of `paged_attention`, each once."""
     found, base = [], decode_problem(model, plan.layout)
     for bucket in buckets:
@@ -73,5 +73,5 @@ def _problems(model: CausalLM, plan: AttentionPlan, buckets: list[Bucket]) -> li
         for (window, _), width in zip(plan.layout.groups, bucket.widths, strict=True):
             keys = min(width * base.page_size, window or 2**31)
             problem = dataclasses.replace(base, ragged=ragged, tokens=bucket.tokens, seqs=bucket.seqs, max_keys=keys)
-            found.append(((plan.prompt if ragged else plan.decode).backend, problem))
+            found.append(problem)
     return list(dict.fromkeys(found))

@@ -58,7 +58,7 @@ class LLM:
         gpu_memory_utilization: Without `kv_cache_memory_bytes`, the share of JAX's GPU memory
             that is in use once the cache exists.
         enable_prefix_caching: Reuse the keys and values of earlier requests that began with the same tokens.
-        attention_backend: `"auto"`, `"mosaic"` or `"xla"`. `"mosaic"` is for decoding, and leaves prompts to `"auto"`.
+        attention_backend: `"auto"`, `"mosaic"` or `"xla"`. One that is asked for by name runs or raises.
         attention_window: Lets no layer see more than this many of the latest tokens. A sequence's pages
             then stop growing, and it may pass the model's limit.
         sink_tokens: How many of the first tokens stay in view besides, as in StreamingLLM.
@@ -148,8 +148,8 @@ class LLM:
             self.stats()["kv_cache_memory_bytes"] / 2**30,
             self._limits.num_pages,
             self._limits.max_model_len,
-            self._attention.decode.backend,
-            self._attention.decode.reason,
+            self._attention.choice.backend,
+            self._attention.choice.reason,
         )
 
     def generate(
@@ -261,9 +261,8 @@ class LLM:
     def stats(self) -> dict[str, Any]:
         """Settings as they were resolved, and counts since the start."""
         return {
-            "attention_backend": self._attention.decode.backend,
-            "attention_backend_reason": self._attention.decode.reason,
-            "prompt_attention_backend": self._attention.prompt.backend,
+            "attention_backend": self._attention.choice.backend,
+            "attention_backend_reason": self._attention.choice.reason,
             "max_model_len": self._limits.max_model_len,
             "kv_cache_memory_bytes": self._limits.num_pages * self._layout.page_bytes,
             "peak_kv_bytes_used": self._scheduler.peak_pages * self._layout.page_bytes,

@@ -61,8 +61,6 @@ def step(
     cu_q_lens = None if decode else inputs.cu_q_lens
     seq, positions = token_positions(len(inputs.tokens), inputs.lengths, cu_q_lens)
     tokens = jnp.where(inputs.tokens == FROM_STATE, state.last_tokens[inputs.slots[seq]], inputs.tokens)
-    last = inputs.cu_q_lens[1:] - 1
-    single = jnp.diff(inputs.cu_q_lens) == 1
 
     def attend(spec: AttentionSpec, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
         group, pair = plan.layout.places[spec.layer]
@@ -72,25 +70,16 @@ def step(
         if window and sink_tokens:
             # Keys keep their first rotation. To the sinks, a query stands where it would if the gap were closed.
             sink_q = rope.queries(q, jnp.minimum(positions, sink_tokens + window - 1))
+        rows, offsets, backend = (table, lens, cu_q_lens), inputs.lengths - lens, plan.choice.backend
         q, k_pages, v_pages = rotate_and_write(
-            q, k, v, *cache[pair], table, lens, cu_q_lens, rope=rope, position_offsets=inputs.lengths - lens
+            q, k, v, *cache[pair], *rows, rope=rope, position_offsets=offsets, backend=backend
         )
         cache[pair] = k_pages, v_pages
-
-        def attention(queries: Any, lens: jax.Array, bounds: jax.Array | None) -> jax.Array:
-            options: dict[str, Any] = {"scale": spec.scale, "window": window, "sink_tokens": sink_tokens}
-            options["backend"] = (plan.decode if bounds is None else plan.prompt).backend
-            return paged_attention(queries[0], k_pages, v_pages, table, lens, bounds, sink_q=queries[1], **options)
-
-        if decode or plan.decode.backend == plan.prompt.backend:
-            return attention((q, sink_q), lens, cu_q_lens)
-        # A length of 0 hides a sequence from a call.
-        prompts = attention((q, sink_q), jnp.where(single, 0, lens), cu_q_lens)
-        decodes = attention(jax.tree.map(lambda x: x[last], (q, sink_q)), jnp.where(single, lens, 0), None)
-        return jnp.where(single[seq, None, None], decodes[seq], prompts)
+        options: dict[str, Any] = {"scale": spec.scale, "window": window, "sink_tokens": sink_tokens}
+        return paged_attention(q, k_pages, v_pages, *rows, sink_q=sink_q, backend=backend, **options)
 
     hidden = model.hidden_states(tokens, attend)
-    logits = model.logits(hidden if decode else hidden[last])
+    logits = model.logits(hidden if decode else hidden[inputs.cu_q_lens[1:] - 1])
     settings, adjustments, adjust = Settings._make(inputs.settings), state.adjustments, None
     if adjustments is not None:
         adjust = functools.partial(adjustments.apply, slots=inputs.slots, lengths=inputs.lengths, settings=settings)

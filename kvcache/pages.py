@@ -10,7 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from transom.pallas_kernels import Rope, ScaledPages, arguments, masks
+from transom.pallas_kernels import Rope, ScaledPages, arguments, dispatch, masks
+from transom.pallas_kernels.call import Problem
+from transom.pallas_kernels.rope import Turns
 from transom.pallas_kernels.storage import LARGEST, SCALE_DTYPE, Pages, quantize, to_stored, value_dtype
 
 PagesT = TypeVar("PagesT", bound=Pages)
@@ -57,16 +59,9 @@ def write_pages(
     `paged_attention`. Padding, empty sequences and table entries outside the pool write nothing.
     `ScaledPages` get a scale for each token and head. Plain 8-bit arrays saturate.
     """
-    arguments.check_pages(k_pages, v_pages)
-    num_pages, kv_heads, page_size, head_dim = k_pages.shape
-    if k.shape[1:] != (kv_heads, head_dim) or v.shape != k.shape:
-        raise ValueError(f"k and v must both be [tokens, {kv_heads}, {head_dim}], got {k.shape} and {v.shape}")
-    page_table, kv_lens, cu_q_lens = arguments.read_batch(len(k), k_pages, page_table, kv_lens, cu_q_lens)
-    seq, place = masks.token_positions(len(k), kv_lens, cu_q_lens)
-    page = page_table.at[seq, place // page_size].get(mode="fill", fill_value=-1)
-    # A negative index would wrap to the last page. Only one past the end is dropped.
-    page = jnp.where((place >= 0) & (page >= 0), page, num_pages)
-    index = page[:, None], jnp.arange(kv_heads, dtype=jnp.int32)[None], (place % page_size)[:, None]
+    _check_vectors(k, v, k_pages, v_pages)
+    page, row = _places(len(k), k_pages, *arguments.read_batch(len(k), k_pages, page_table, kv_lens, cu_q_lens))
+    index = page[:, None], jnp.arange(k.shape[1], dtype=jnp.int32)[None], row[:, None]
 
     def write(pages: PagesT, vectors: jax.Array, name: str, scale: ArrayLike | None) -> PagesT:
         if scale is not None:
@@ -76,6 +71,23 @@ def write_pages(
         return jax.tree.map(lambda array, new: array.at[index].set(new, mode="drop"), pages, rows)
 
     return write(k_pages, k, "k_scale", k_scale), write(v_pages, v, "v_scale", v_scale)
+
+
+def _check_vectors(k: jax.Array, v: jax.Array, k_pages: Pages, v_pages: Pages) -> None:
+    arguments.check_pages(k_pages, v_pages)
+    _, kv_heads, _, head_dim = k_pages.shape
+    if k.shape[1:] != (kv_heads, head_dim) or v.shape != k.shape:
+        raise ValueError(f"k and v must both be [tokens, {kv_heads}, {head_dim}], got {k.shape} and {v.shape}")
+
+
+def _places(
+    tokens: int, pages: Pages, page_table: jax.Array, kv_lens: jax.Array, cu_q_lens: jax.Array | None
+) -> tuple[jax.Array, jax.Array]:
+    """Each token's page and row. One that is not stored gets a page past the end: a negative index would wrap."""
+    num_pages, _, page_size, _ = pages.shape
+    seq, place = masks.token_positions(tokens, kv_lens, cu_q_lens)
+    page = page_table.at[seq, place // page_size].get(mode="fill", fill_value=-1)
+    return jnp.where((place >= 0) & (page >= 0), page, num_pages), place % page_size
 
 
 def rotate_and_write(
@@ -93,18 +105,29 @@ def rotate_and_write(
     tree_mask: jax.Array | None = None,
     k_scale: ArrayLike | None = None,
     v_scale: ArrayLike | None = None,
+    backend: str = "auto",
 ) -> tuple[jax.Array, PagesT, PagesT]:
     """All that comes before attention: RoPE, quantisation and `write_pages`. Returns `q` and the pages.
 
     A token's position is its place in its row of the table, or its depth under `tree_mask`, plus its
-    sequence's entry in `position_offsets`, `[seqs]`.
+    sequence's entry in `position_offsets`, `[seqs]`. `backend` is chosen as for `paged_attention`, and
+    Mosaic does all three in one kernel.
     """
+    _check_vectors(k, v, k_pages, v_pages)
+    arguments.check_queries(q, k_pages)
     page_table, kv_lens, cu_q_lens = arguments.read_batch(len(k), k_pages, page_table, kv_lens, cu_q_lens)
     offsets = jnp.zeros_like(kv_lens) if position_offsets is None else jnp.asarray(position_offsets)
     if offsets.shape != kv_lens.shape or not jnp.issubdtype(offsets.dtype, jnp.integer):
         raise ValueError(f"position_offsets must be {len(kv_lens)} integers, got {offsets.dtype}{list(offsets.shape)}")
     _, positions = masks.token_positions(len(k), kv_lens + offsets, cu_q_lens)
     positions = masks.depth_positions(positions, arguments.read_tree(tree_mask, len(k), cu_q_lens))
+    problem = Problem.of_arrays(q, k_pages)
+    if dispatch.choose_backend(backend, problem, dispatch.device_of(k_pages)).backend == "mosaic" and q.size:
+        from transom.pallas_kernels.mosaic_write import mosaic_write  # Only now: see `dispatch.implementation`.
+
+        places = jnp.stack(_places(len(k), k_pages, page_table, kv_lens, cu_q_lens))
+        turns, kv_scales = Turns.of(rope, q, positions), arguments.read_kv_scales(k_scale, v_scale)
+        return mosaic_write(q, k, v, (k_pages, v_pages), places, turns, kv_scales, rope=rope)
     scales = {"k_scale": k_scale, "v_scale": v_scale}
     pages = write_pages(rope.keys(k, positions), v, k_pages, v_pages, page_table, kv_lens, cu_q_lens, **scales)
     return rope.queries(q, positions), *pages

@@ -97,6 +97,12 @@ def read_scale(name: str, value: Any) -> jax.Array:
     return array
 
 
+def read_kv_scales(k_scale: Any, v_scale: Any) -> jax.Array | None:
+    if k_scale is None and v_scale is None:
+        return None
+    return jnp.stack([read_scale("k_scale", k_scale), read_scale("v_scale", v_scale)])
+
+
 def read_tree(tree_mask: jax.Array | None, tokens: int, cu_q_lens: jax.Array | None) -> jax.Array | None:
     """The mask as `masks.tree_skips`, or None where it cannot hide anything."""
     if tree_mask is None:

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from transom.pallas_kernels import arguments, dispatch, masks
 from transom.pallas_kernels.call import Operands, Options, Problem
-from transom.pallas_kernels.storage import FP8, Pages, to_stored, values_and_scales
+from transom.pallas_kernels.storage import FP8, Pages, to_stored
 
 _Result = tuple[jax.Array, jax.Array]
 
@@ -126,9 +126,6 @@ def paged_attention(
     if sink_q is not None and not (sink_tokens and (sink_q.shape, sink_q.dtype) == (q.shape, q.dtype)):
         raise ValueError("sink_q needs sink_tokens, and must have the shape and dtype of q")
     divisor = None if out_scale is None else arguments.read_scale("out_scale", out_scale)
-    kv_scales = None
-    if k_scale is not None or v_scale is not None:
-        kv_scales = jnp.stack([arguments.read_scale("k_scale", k_scale), arguments.read_scale("v_scale", v_scale)])
 
     max_keys = page_table.shape[1] * k_pages.shape[2]
     operands = Operands(
@@ -141,7 +138,7 @@ def paged_attention(
         arguments.read_tree(tree_mask, len(q), cu_q_lens),
         arguments.read_per_head("sinks", sinks, q.shape[1]),
         arguments.read_per_head("alibi_slopes", alibi_slopes, q.shape[1]),
-        kv_scales,
+        arguments.read_kv_scales(k_scale, v_scale),
     )
     options = Options(
         scale=q.shape[2] ** -0.5 if scale is None else float(scale),
@@ -159,12 +156,10 @@ def paged_attention(
 
 
 def _attend(operands: Operands, options: Options, backend: str) -> _Result:
-    q, pool = operands.q, values_and_scales(operands.k_pages)[0]
-    placed = isinstance(pool, jax.Array) and not isinstance(pool, jax.core.Tracer)
-    device = next(iter(pool.devices())) if placed else dispatch.default_device()
+    q, device = operands.q, dispatch.device_of(operands.k_pages)
     problem = Problem.of(operands, options)
     choice = dispatch.choose_backend(backend, problem, device)
-    if q.size == 0 or operands.page_table.size == 0 or pool.size == 0:
+    if q.size == 0 or operands.page_table.size == 0 or 0 in operands.k_pages.shape:
         lse = -jnp.inf if operands.sinks is None else operands.sinks[None]
         return jnp.zeros_like(q), jnp.full(q.shape[:2], lse, jnp.float32)
     run = dispatch.implementation(choice.backend)
@@ -172,7 +167,8 @@ def _attend(operands: Operands, options: Options, backend: str) -> _Result:
         functools.partial(run, options=options, tiles=dispatch.tiles(choice.backend, problem, device))
     )
     guarded.defjvp(_refuse_gradient)
-    return guarded(operands)
+    with jax.enable_x64(False):  # Mosaic indexes in 32 bits.
+        return guarded(operands)
 
 
 def _attend_to_first(operands: Operands, options: Options, count: int, backend: str) -> _Result:

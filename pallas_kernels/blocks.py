@@ -42,13 +42,16 @@ def most_blocks(operands: Operands, size: int) -> int:
 def cut_blocks(operands: Operands, options: Options, size: int, count: int) -> Blocks:
     """`count` blocks of up to `size` queries. Rows of `q` that are padding get blocks too, which see no keys."""
     tokens, seqs = len(operands.q), len(operands.kv_lens)
-    bounds = jnp.arange(seqs + 1, dtype=jnp.int32) if operands.cu_q_lens is None else operands.cu_q_lens
-    bounds = jnp.append(jnp.clip(bounds, 0, tokens), jnp.int32(tokens))
+    block = jnp.arange(count, dtype=jnp.int32)
+    if operands.cu_q_lens is None:
+        length, queries = jnp.pad(operands.kv_lens, (0, count - seqs)), (block < seqs).astype(jnp.int32)
+        start, stop = key_span(length - 1, length, options)
+        return Blocks(jnp.minimum(block, seqs - 1), block, queries, length - 1, length - 1, start, stop)
+    bounds = jnp.append(jnp.clip(operands.cu_q_lens, 0, tokens), jnp.int32(tokens))
     kv_lens = jnp.append(operands.kv_lens, jnp.int32(0))
     q_lens = jnp.diff(bounds)
     per_seq = -(-q_lens // size)
     ends = jnp.cumsum(per_seq)
-    block = jnp.arange(count, dtype=jnp.int32)
     seq = jnp.searchsorted(ends[:-1], block, side="right", method="compare_all")
     offset = (block - (ends - per_seq)[seq]) * size
     queries = jnp.clip(q_lens[seq] - offset, 0, size)

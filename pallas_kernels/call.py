@@ -57,28 +57,33 @@ class Problem:
     ragged: bool = False  # A sequence may have any number of queries.
     tree: bool = False
     biased: bool = False  # There are sinks, slopes or scales for the whole pool.
-    sink_tokens: bool = False  # The queries see first tokens that have left their window.
     tokens: int = 1
     seqs: int = 1
     max_keys: int = 1  # That a query can see.
 
     @classmethod
-    def of(cls, operands: Operands, options: Options) -> "Problem":
-        (tokens, heads, head_dim), (_, kv_heads, page_size, _) = operands.q.shape, operands.k_pages.shape
-        seqs, max_pages = operands.page_table.shape
+    def of_arrays(cls, q: jax.Array, pages: Pages) -> "Problem":
+        """Enough to choose the backend."""
+        (tokens, heads, head_dim), (_, kv_heads, page_size, _) = q.shape, pages.shape
         return cls(
-            dtype=operands.q.dtype,
-            kv_dtype=operands.k_pages.dtype,
+            dtype=q.dtype,
+            kv_dtype=pages.dtype,
             head_dim=head_dim,
             page_size=page_size,
             kv_heads=kv_heads,
             group=heads // kv_heads,
-            scaled=isinstance(operands.k_pages, ScaledPages),
+            scaled=isinstance(pages, ScaledPages),
+            tokens=tokens,
+        )
+
+    @classmethod
+    def of(cls, operands: Operands, options: Options) -> "Problem":
+        seqs, max_pages = operands.page_table.shape
+        return dataclasses.replace(
+            cls.of_arrays(operands.q, operands.k_pages),
             ragged=operands.cu_q_lens is not None,
             tree=operands.skips is not None,
             biased=any(each is not None for each in (operands.sinks, operands.alibi_slopes, operands.kv_scales)),
-            sink_tokens=options.nearest > 0,
-            tokens=tokens,
             seqs=seqs,
-            max_keys=options.window or options.max_keys or max_pages * page_size,
+            max_keys=options.window or options.max_keys or max_pages * operands.k_pages.shape[2],
         )

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from transom.pallas_kernels.autotune import recall
 from transom.pallas_kernels.call import Problem
 from transom.pallas_kernels.jax_versions import MOSAIC_MIN_JAX, has_mosaic
-from transom.pallas_kernels.storage import LARGEST
+from transom.pallas_kernels.storage import LARGEST, Pages, values_and_scales
 from transom.pallas_kernels.tiles import WGMMA_ROWS, Tiles, default_tiles, is_usable, tuning_key
 from transom.pallas_kernels.xla_attention import xla_attention
 
@@ -34,6 +34,13 @@ def default_device() -> Any:
     if configured is None or isinstance(configured, str):
         return jax.local_devices(backend=configured)[0]
     return configured
+
+
+def device_of(pages: Pages) -> Any:
+    """Where `pages` are, or under a trace, where they are taken to be."""
+    pool = values_and_scales(pages)[0]
+    placed = isinstance(pool, jax.Array) and not isinstance(pool, jax.core.Tracer)
+    return next(iter(pool.devices())) if placed else default_device()
 
 
 def host_device() -> Any:
@@ -68,20 +75,6 @@ def _problem_obstacle(problem: Problem) -> str | None:
     return None
 
 
-def _untried(problem: Problem) -> str | None:
-    """What the kernel has only done in the interpreter. Until it has on a GPU, it must be asked for by name."""
-    features = {
-        "several queries per sequence": problem.ragged,
-        "8-bit pages": problem.kv_dtype in LARGEST,
-        "sinks, slopes or fixed scales": problem.biased,
-        "sink tokens": problem.sink_tokens,
-        f"head size {problem.head_dim}": problem.head_dim % 64,
-        f"pages of {problem.page_size}": problem.page_size not in (16, 32, 64, 128),
-    }
-    used = [name for name, present in features.items() if present]
-    return f"the Mosaic kernel is experimental with {used[0]}" if used else None
-
-
 def choose_backend(requested: str, problem: Problem, device: Any) -> Choice:
     """Resolves `requested`. A backend that was asked for by name is returned or refused, never swapped."""
     if requested not in BACKENDS:
@@ -91,9 +84,9 @@ def choose_backend(requested: str, problem: Problem, device: Any) -> Choice:
     obstacle = device_obstacle(device) or _problem_obstacle(problem)
     if obstacle and requested == "mosaic":
         raise ValueError(f'attention backend "mosaic" cannot run: {obstacle}')
-    if reason := obstacle or (requested == "auto" and _untried(problem)):
-        _log_fallback(reason, device.platform == "gpu" and bool(obstacle or not problem.ragged))
-        return Choice("xla", reason)
+    if obstacle:
+        _log_fallback(obstacle, device.platform == "gpu")
+        return Choice("xla", obstacle)
     return Choice("mosaic", f"supported on {device.device_kind}")
 
 

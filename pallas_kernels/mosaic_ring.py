@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -68,102 +67,173 @@ class Span:
 class RingMemory(NamedTuple):
     tiles: Any  # [stages, tile_size, head_dim], as the pool stores them.
     scales: Any  # [stages, tile_size], if the pool has them.
-    widened: Any  # [tile_size, head_dim] in the queries' dtype, if the pool has 8 bits.
+    widened: Any  # [1, tile_size, head_dim] in the queries' dtype, if the pool has 8 bits.
     filled: Any  # A barrier for each stage.
-    emptied: Any  # Another, if a warpgroup of its own does the fetching.
+    # If another warpgroup fetches, two more for each buffer that the matmuls read.
+    ready: Any
+    emptied: Any
 
     @classmethod
-    def plan(cls, pool: Any, dtype: np.dtype, tiles: MosaicTiles) -> "RingMemory":
+    def plan(cls, pool: Any, dtype: np.dtype, tiles: MosaicTiles, *, alone: bool) -> "RingMemory":
         _, _, page_size, head_dim = pool.shape
-        scaled = isinstance(pool, ScaledPages)
+        scaled, narrow = isinstance(pool, ScaledPages), pool.dtype in LARGEST
         copies = tiles.size // math.gcd(page_size, tiles.size) * (1 + scaled)
+        buffers = 1 if narrow else tiles.stages
         return cls(
-            tiles=_swizzled((tiles.stages, tiles.size, head_dim), pool.dtype),
+            tiles=swizzled((tiles.stages, tiles.size, head_dim), pool.dtype),
             scales=plgpu.SMEM((tiles.stages, tiles.size), jnp.float32) if scaled else None,
-            widened=_swizzled((tiles.size, head_dim), dtype) if pool.dtype in LARGEST else None,
+            widened=swizzled((buffers, tiles.size, head_dim), dtype) if narrow else None,
             filled=plgpu.Barrier(num_arrivals=copies, num_barriers=tiles.stages),
-            emptied=plgpu.Barrier(num_arrivals=tiles.warpgroups, num_barriers=tiles.stages)
-            if tiles.warpgroups > 1
-            else None,
+            ready=None if alone else plgpu.Barrier(num_barriers=buffers),
+            emptied=None if alone else plgpu.Barrier(num_arrivals=tiles.warpgroups, num_barriers=buffers),
         )
 
 
-def _swizzle(shape: tuple[int, ...], dtype: np.dtype) -> int:
-    return math.gcd(shape[-1] * dtype.itemsize, 128)
+def _strip_width(head_dim: int) -> int:
+    return math.gcd(head_dim, 64)
 
 
-def _swizzled(shape: tuple[int, ...], dtype: np.dtype) -> Any:
-    swizzle = _swizzle(shape, dtype)
-    tiling = plgpu.TilingTransform((8, swizzle // dtype.itemsize))
+def swizzled(shape: tuple[int, ...], dtype: np.dtype) -> Any:
+    """Shared memory as wgmma reads it. 8-bit tiles get the same strips, so that widening meets no bank conflicts."""
+    width = _strip_width(shape[-1])
+    tiling, swizzle = plgpu.TilingTransform((8, width)), width * dtype.itemsize
     return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(swizzle)) if swizzle > 16 else (tiling,))
+
+
+def _slot(step: Any, buffers: Any) -> Any:
+    count = buffers.shape[0]
+    return step % count if isinstance(step, int) else lax.rem(step, count)
 
 
 @dataclasses.dataclass(frozen=True)
 class Ring:
-    """The tiles of one KV head of K or of V. Step `n` of a block's loop finds its tile in stage `n % stages`."""
+    """The tiles of one KV head of K or of V. Step `n` of a block's loop finds its tile in stage `n % stages`.
+
+    The warpgroups that compute call `take` and `release`. If another fetches for them, it calls `serve`.
+    """
 
     pool: Any
+    table_row: Any
     head: jax.Array
     memory: RingMemory
     span: Span
-    # Runs each of a list of jobs on one of the block's warpgroups, and returns when wgmma may read what all wrote.
-    share: Callable[[list[Callable[[], None]]], None]
+    clears: bool  # Values outside the span must be zeros: a weight of zero does not cancel a NaN.
 
-    def stage(self, step: Any) -> Any:
-        stages = self.memory.tiles.shape[0]
-        return step % stages if isinstance(step, int) else lax.rem(step, stages)
+    @property
+    def _buffers(self) -> Any:
+        return self.memory.tiles if self.memory.widened is None else self.memory.widened
+
+    def locate(self, step: Any) -> Pieces:
+        """Call it well before `fetch`, to hide the latency of reading the table."""
+        return self.span.locate(self.table_row, step)
 
     def fetch(self, step: Any, pieces: Pieces) -> None:
-        stage, size = self.stage(step), self.span.piece_size
-        for source, target in zip(values_and_scales(self.pool), self.memory[:2], strict=True):
-            for i, (page, rows) in enumerate(pieces if source is not None else ()):
-                part = target.at[stage, pl.ds(i * size, size)]
-                plgpu.copy_gmem_to_smem(source.at[page, self.head, rows], part, self.memory.filled.at[stage])
+        """Does nothing past the last tile."""
+        stage, size = _slot(step, self.memory.tiles), self.span.piece_size
+
+        @pl.when(step < self.span.num_tiles())
+        def _() -> None:
+            for source, target in zip(values_and_scales(self.pool), self.memory[:2], strict=True):
+                for i, (page, rows) in enumerate(pieces if source is not None else ()):
+                    part = target.at[stage, pl.ds(i * size, size)]
+                    plgpu.copy_gmem_to_smem(source.at[page, self.head, rows], part, self.memory.filled.at[stage])
 
     def take(self, step: jax.Array) -> Any:
-        """Waits for a tile, and returns it in the queries' dtype."""
-        plgpu.barrier_wait(self.memory.filled.at[self.stage(step)])
-        tile, widened = self.memory.tiles.at[self.stage(step)], self.memory.widened
-        if widened is None:
-            return tile
+        """Waits for a tile in the queries' dtype."""
+        slot = _slot(step, self._buffers)
+        if self.memory.ready is None:
+            plgpu.barrier_wait(self.memory.filled.at[slot])
+            self._clear(step)
+        else:
+            plgpu.barrier_wait(self.memory.ready.at[slot])
+        return self._buffers.at[slot]
 
-        # Keys and values take turns here, so all warpgroups have finished with the last tile in `widened`.
-        def widen(strip: tuple[Any, Any]) -> None:
-            part = tile.at[strip]
-            # With this layout each thread moves 16 bytes at a time.
-            layout = plgpu.Layout.SMEM_GMEM_COPY(part.shape, widened.dtype, _swizzle(part.shape, widened.dtype))
-            values = plgpu.load(part, layout=layout, optimized=False)
-            if values.dtype == FP8 and widened.dtype == jnp.bfloat16:  # Hopper has no instruction for this pair.
-                values = values.astype(jnp.float32)
-            widened[strip] = values.astype(widened.dtype)
+    def release(self, step: jax.Array, later: Pieces | None) -> None:
+        """A lone warpgroup refills the stage at once, from `later`."""
+        again = step + self._buffers.shape[0]
+        if later is not None:
+            return self.fetch(again, later)
+        emptied = self.memory.emptied.at[_slot(step, self._buffers)]
+        pl.when(again < self.span.num_tiles())(lambda: plgpu.barrier_arrive(emptied))
 
-        self._for_strips(widen, tile)
-        return widened
+    def serve(self, step: jax.Array) -> None:
+        """Makes one tile ready, and fetches another."""
+        memory, widens = self.memory, self.memory.widened is not None
+        # A stage is free once it has been widened, or else once the matmuls have finished with it.
+        later = step + memory.tiles.shape[0] - (not widens)
+        pieces = self.locate(later)
 
-    def clear_outside_span(self, values: Any, tile: jax.Array) -> None:
-        """A zero weight does not cancel a NaN."""
+        def await_buffer(step: jax.Array) -> None:
+            plgpu.barrier_wait(memory.emptied.at[_slot(step, self._buffers)])
 
-        def clear(strip: tuple[Any, Any]) -> None:
-            part = values[strip]
-            key = iota(part.shape, 0) + (self.span.tile_start(tile) + strip[0].start)
-            values[strip] = jnp.where(self.span.holds(key), part, jnp.zeros_like(part))
+        plgpu.barrier_wait(memory.filled.at[_slot(step, memory.tiles)])
+        if widens:
+            pl.when(step >= self._buffers.shape[0])(lambda: await_buffer(step))
+            self._widen(step)
+        self._clear(step)
+        plgpu.barrier_arrive(memory.ready.at[_slot(step, self._buffers)])
+        if widens:
+            return self.fetch(later, pieces)
 
-        if self.pool.dtype != jnp.int8:
-            pl.when(self.span.is_partial(tile))(lambda: self._for_strips(clear, values))
+        @pl.when((step > 0) & (later < self.span.num_tiles()))
+        def _() -> None:
+            await_buffer(later)
+            self.fetch(later, pieces)
 
-    def scales(self, step: jax.Array) -> jax.Array:
-        """`[WGMMA_ROWS, tile_size]`: each key's scale, in every row. Call it after `take`."""
-        row = plgpu.load(self.memory.scales.at[self.stage(step)], layout=plgpu.Layout.WGMMA.reduce(0), optimized=False)
-        plgpu.commit_smem()  # Or TMA might refill the stage before this read.
-        return plgpu.layout_cast(lax.broadcast_in_dim(row, (WGMMA_ROWS, len(row)), [1]), plgpu.Layout.WGMMA)
+    def _widen(self, step: jax.Array) -> None:
+        memory, stage, dtype = self.memory, _slot(step, self.memory.tiles), self.memory.widened.dtype
+        strips, layout = self._strips()
 
-    def _for_strips(self, work: Callable[[tuple[Any, Any]], None], tile: Any) -> None:
-        """In strips, to spare registers."""
-        size, head_dim = tile.shape
-        width = head_dim if head_dim % 64 else math.gcd(head_dim, 128 // tile.dtype.itemsize)
+        def load(rows: Any, columns: Any) -> tuple[jax.Array, jax.Array | None]:
+            values = plgpu.load(memory.tiles.at[stage, rows, columns], layout=layout, optimized=False)
+            if memory.scales is None:
+                return values, None
+            return values, plgpu.load(memory.scales.at[stage, rows], layout=layout.reduce(1), optimized=False)
+
+        # All loads come first, since none can pass a store.
+        for strip, loaded in zip(strips, [load(*strip) for strip in strips], strict=True):
+            memory.widened[_slot(step, memory.widened), *strip] = _dequantize(*loaded, dtype, layout)
+        plgpu.commit_smem()
+
+    def _clear(self, step: jax.Array) -> None:
+        tile = self._buffers.at[_slot(step, self._buffers)]
+
+        def clear() -> None:
+            strips, layout = self._strips()
+            for rows, columns in strips:
+                part = plgpu.load(tile.at[rows, columns], layout=layout, optimized=False)
+                key = plgpu.broadcasted_iota(jnp.int32, part.shape, 0, layout=layout) + rows.start
+                live = self.span.holds(key + self.span.tile_start(step))
+                tile[rows, columns] = jnp.where(live, part, jnp.zeros_like(part))
+            plgpu.commit_smem()
+
+        if self.clears:
+            pl.when(self.span.is_partial(step))(clear)
+
+    def _strips(self) -> tuple[list[tuple[Any, Any]], Any]:
+        """A tile in parts, to spare registers, and a layout in which each thread stores 16 bytes at a time.
+
+        In wgmma's layout, JAX 0.11 would also garble heads of 80.
+        """
+        _, size, head_dim = self.memory.tiles.shape
+        width = head_dim if head_dim % 64 else 64
         strips = [
             (pl.ds(row, WGMMA_ROWS), pl.ds(column, width))
-            for column in range(0, head_dim, width)
             for row in range(0, size, WGMMA_ROWS)
+            for column in range(0, head_dim, width)
         ]
-        self.share([lambda strip=strip: work(strip) for strip in strips])  # type: ignore[misc]
+        return strips, plgpu.Layout.SMEM_GMEM_COPY((WGMMA_ROWS, width), self._buffers.dtype, 2 * _strip_width(head_dim))
+
+
+def _dequantize(values: jax.Array, scales: jax.Array | None, dtype: np.dtype, layout: Any) -> jax.Array:
+    def by_row(column: jax.Array) -> jax.Array:
+        return plgpu.layout_cast(lax.broadcast_in_dim(column, values.shape, [0]), layout)
+
+    # Hopper is quick from FP8 to float16 and from int8 to bfloat16, and both are exact.
+    exact = values.astype(jnp.float16 if values.dtype == FP8 else jnp.bfloat16)
+    if scales is None:
+        return exact if exact.dtype == dtype else exact.astype(jnp.float32).astype(dtype)
+    if exact.dtype == dtype == jnp.bfloat16:  # Two products in 16 bits cost less than the way through float32.
+        high = scales.astype(dtype)
+        return exact * by_row(high) + exact * by_row((scales - high.astype(jnp.float32)).astype(dtype))
+    return (exact.astype(jnp.float32) * by_row(scales)).astype(dtype)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -37,37 +38,52 @@ class Rope:
 
     def keys(self, k: jax.Array, positions: jax.Array) -> jax.Array:
         """Turns `k`, `[tokens, heads, head_dim]`, by `positions`, `[tokens]`."""
-        return self._rotate(k, positions).astype(k.dtype)
+        return self._rotate(k, Turns.of(self, k, positions)).astype(k.dtype)
 
     def queries(self, q: jax.Array, positions: jax.Array) -> jax.Array:
         """Like `keys`, with the scaling that `logn_length` asks for."""
-        turned = self._rotate(q, positions)
-        if self.logn_length is not None:
-            length = jnp.maximum(positions + 1, self.logn_length).astype(jnp.float32)
-            turned *= (jnp.log(length) / math.log(self.logn_length))[:, None, None]
-        return turned.astype(q.dtype)
+        turns = Turns.of(self, q, positions)
+        turned = self._rotate(q, turns)
+        return (turned if turns.gains is None else turned * turns.gains[:, None, None]).astype(q.dtype)
 
-    def _rotate(self, x: jax.Array, positions: jax.Array) -> jax.Array:
-        pairs = len(self.frequencies)
-        if x.ndim != 3 or x.shape[2] < 2 * pairs or positions.shape != x.shape[:1]:
-            raise ValueError(
-                f"{pairs} frequencies turn [tokens, heads, at least {2 * pairs}] by [tokens] positions, "
-                f"got {x.shape} and {positions.shape}"
-            )
-        angles = self._angles(positions[:, None, None])
-        cos, sin = jnp.cos(angles), jnp.sin(angles)
-        x, rest = jnp.split(x.astype(jnp.float32), [2 * pairs], axis=-1)
+    def _rotate(self, x: jax.Array, turns: "Turns") -> jax.Array:
+        cos, sin = turns.cos[:, None], turns.sin[:, None]
+        x, rest = jnp.split(x.astype(jnp.float32), [2 * len(self.frequencies)], axis=-1)
         first, second = (x[..., 0::2], x[..., 1::2]) if self.interleaved else jnp.split(x, 2, axis=-1)
         parts = [first * cos - second * sin, second * cos + first * sin]
         if self.interleaved:
             parts = [jnp.stack(parts, axis=-1).reshape(x.shape)]
         return jnp.concatenate([*parts, rest], axis=-1)
 
-    def _angles(self, positions: jax.Array) -> jax.Array:
-        frequencies = np.array([[self.frequencies]])
-        if not (self.exact and jnp.issubdtype(positions.dtype, jnp.integer)):
-            return positions.astype(jnp.float32) * frequencies.astype(np.float32)
-        # In units of 2**-32 turns, whole turns drop out as the integer product wraps.
-        unit = 2 * math.pi / 2**32
-        steps = np.round(frequencies / unit).astype(np.int64).astype(np.int32)
-        return (positions.astype(jnp.int32) * steps).astype(jnp.float32) * unit
+
+class Turns(NamedTuple):
+    """What a `Rope` makes of positions, in float32. XLA computes it once for all the layers that share them."""
+
+    cos: Any  # [tokens, pairs]
+    sin: Any
+    gains: Any  # [tokens], for the queries, or None.
+
+    @classmethod
+    def of(cls, rope: Rope, x: jax.Array, positions: jax.Array) -> "Turns":
+        """Also checks that they fit `x`."""
+        pairs, gains = len(rope.frequencies), None
+        if x.ndim != 3 or x.shape[2] < 2 * pairs or positions.shape != x.shape[:1]:
+            raise ValueError(
+                f"{pairs} frequencies turn [tokens, heads, at least {2 * pairs}] by [tokens] positions, "
+                f"got {x.shape} and {positions.shape}"
+            )
+        if rope.logn_length is not None:
+            length = jnp.maximum(positions + 1, rope.logn_length).astype(jnp.float32)
+            gains = jnp.log(length) / math.log(rope.logn_length)
+        angles = _angles(rope, positions[:, None])
+        return cls(jnp.cos(angles), jnp.sin(angles), gains)
+
+
+def _angles(rope: Rope, positions: jax.Array) -> jax.Array:
+    frequencies = np.array([rope.frequencies])
+    if not (rope.exact and jnp.issubdtype(positions.dtype, jnp.integer)):
+        return positions.astype(jnp.float32) * frequencies.astype(np.float32)
+    # In units of 2**-32 turns, whole turns drop out as the integer product wraps.
+    unit = 2 * math.pi / 2**32
+    steps = np.round(frequencies / unit).astype(np.int64).astype(np.int32)
+    return (positions.astype(jnp.int32) * steps).astype(jnp.float32) * unit

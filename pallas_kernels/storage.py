@@ -59,11 +59,15 @@ def to_stored(values: jax.Array, stored: DTypeLike) -> jax.Array:
     if dtype in LARGEST:
         values = jnp.clip(values.astype(jnp.float32), -LARGEST[dtype], LARGEST[dtype])
         values = values if dtype == FP8 else jnp.round(values)
-    return lax.bitcast_convert_type(values.astype(dtype), stored)
+    return values.astype(dtype) if dtype == stored else lax.bitcast_convert_type(values.astype(dtype), stored)
 
 
 def from_stored(stored: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(stored, value_dtype(stored.dtype))
+
+
+def scales_for(largest: jax.Array, stored: DTypeLike) -> jax.Array:
+    return jnp.maximum(largest / LARGEST[value_dtype(stored)], np.finfo(SCALE_DTYPE).tiny)
 
 
 def quantize(vectors: jax.Array, stored: DTypeLike) -> tuple[jax.Array, jax.Array]:
@@ -74,5 +78,5 @@ def quantize(vectors: jax.Array, stored: DTypeLike) -> tuple[jax.Array, jax.Arra
     vectors = vectors.astype(SCALE_DTYPE)
     # XLA's maximum may drop a NaN, and a sum does not.
     largest = jnp.abs(vectors).max(axis=-1) + jnp.where(jnp.isnan(vectors), vectors, 0).sum(axis=-1)
-    scales = jnp.maximum(largest / LARGEST[value_dtype(stored)], np.finfo(SCALE_DTYPE).tiny)
+    scales = scales_for(largest, stored)
     return to_stored(vectors / scales[..., None], stored), scales

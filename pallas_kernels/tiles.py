@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import math
 from typing import Any
 
 import jax
@@ -11,7 +10,7 @@ from transom.pallas_kernels.call import Problem
 from transom.pallas_kernels.storage import value_dtype
 
 WGMMA_ROWS = 64
-_MAX_SPLITS = 32
+_MAX_SPLITS = 128
 _SHARED_MEMORY = 226 * 1024  # What Hopper gives a block, less the barriers.
 _FEW_ROWS = 512
 
@@ -20,7 +19,7 @@ _FEW_ROWS = 512
 class MosaicTiles:
     size: int  # Keys per tile.
     stages: int  # Tiles of K and of V in shared memory at once.
-    splits: int = 1  # Thread blocks that share the keys of one block of queries.
+    splits: int = 1  # Shares in which a KV head's work is spread. With 1, no block's keys are split.
     warpgroups: int = 1  # Each has WGMMA_ROWS rows of queries, and all meet the same tiles.
 
 
@@ -51,7 +50,7 @@ def is_usable(problem: Problem, tiles: Tiles) -> bool:
     per_key = tiles.stages * (problem.head_dim * problem.kv_dtype.itemsize + 4 * problem.scaled)
     per_key += 2 * problem.head_dim * (problem.kv_dtype.itemsize == 1)
     rows = tiles.warpgroups * WGMMA_ROWS * row_width(problem.head_dim) * 2
-    known = tiles.size in (64, 128) and tiles.splits <= _MAX_SPLITS and tiles.warpgroups <= (3 if problem.ragged else 1)
+    known = tiles.size in (64, 128) and tiles.splits <= _MAX_SPLITS and tiles.warpgroups <= (2 if problem.ragged else 1)
     return known and 2 * tiles.size * per_key + rows <= _SHARED_MEMORY
 
 
@@ -73,26 +72,23 @@ def row_width(head_dim: int) -> int:
 
 
 def mosaic_tiles(problem: Problem, num_cores: int) -> MosaicTiles:
-    head_dim, pairs = row_width(problem.head_dim), problem.seqs * problem.kv_heads
-    rows = problem.tokens * problem.group
+    head_dim, rows = row_width(problem.head_dim), problem.tokens * problem.group
+    lanes = max(num_cores // problem.kv_heads, 1)  # Blocks that run at once, if each has a core to itself.
     if problem.ragged and rows > (problem.seqs * WGMMA_ROWS if problem.tree else _FEW_ROWS):
         # Prompts are bound by arithmetic, and by L2 unless warpgroups share their tiles.
-        return MosaicTiles(size=128 if head_dim <= 128 else 64, stages=2, warpgroups=2)
-    pairs = max(pairs, math.ceil(rows / WGMMA_ROWS) * problem.kv_heads)
-    if pairs <= num_cores:
-        # One block to a core, so it may fill the core's shared memory.
-        size, stages = {64: (128, 3), 128: (128, 2), 256: (64, 3)}[head_dim]
-        splits = min(num_cores // pairs, math.ceil(problem.max_keys / size), _MAX_SPLITS)
-        return MosaicTiles(size=size, stages=stages, splits=max(1, splits))
-    # Smaller blocks share a core and hide each other's waits. With only a few waves of them, the
-    # longest sequences would finish alone, so those are halved.
-    uneven = problem.max_keys > 4096 and pairs <= 4 * num_cores
-    return MosaicTiles(size=128 if head_dim == 64 else 64, stages=2, splits=2 if uneven else 1)
+        blocks, tiles = -(-rows // (2 * WGMMA_ROWS)), MosaicTiles(128 if head_dim <= 128 else 64, 2, warpgroups=2)
+        if blocks > lanes:
+            return tiles
+    elif (blocks := max(problem.seqs, -(-rows // WGMMA_ROWS))) <= lanes or problem.kv_dtype.itemsize == 1:
+        tiles = MosaicTiles(*{64: (128, 3), 128: (128, 2), 256: (64, 3)}[head_dim])
+    else:  # Smaller blocks share a core and hide each other's waits.
+        tiles, lanes = MosaicTiles(128 if head_dim == 64 else 64, 2), 2 * lanes
+    return dataclasses.replace(tiles, splits=min(lanes, blocks * -(-problem.max_keys // tiles.size), _MAX_SPLITS))
 
 
 def _other_mosaic_tiles(problem: Problem, first: MosaicTiles) -> list[Tiles]:
     if first.warpgroups > 1:
-        grid = itertools.product((64, 128), (2, 3, 4), [1], (2, 3))
+        grid = itertools.product((64, 128), (2, 3, 4), [first.splits], [2])
     else:
         splits = {min(max(count, 1), _MAX_SPLITS) for count in (first.splits // 2, first.splits, first.splits * 2)}
         grid = itertools.product((64, 128), (2, 3, 4), sorted(splits), [1])

@@ -1,4 +1,5 @@
 import io
+import re
 import shutil
 import sys
 
@@ -18,7 +19,9 @@ def run(capsys, *args):
         status = main([str(arg) for arg in args])
     except SystemExit as stop:
         status = stop.code
-    return status, *capsys.readouterr()
+    out, err = capsys.readouterr()
+    # On a GPU this warning comes once in a process, in whichever test is first.
+    return status, out, re.sub(r"(?m)^.*Attention falls back to XLA.*\n", "", err)
 
 
 def test_generate_prints_what_the_api_returns(capsys, monkeypatch):
@@ -57,9 +60,9 @@ def test_convert_keeps_the_stored_dtype(capsys, llama, tmp_path):
 def test_info_names_the_backend(capsys):
     status, out, _ = run(capsys, "info")
     assert status == 0
-    assert "decode attention: mosaic" in out or "decode attention: xla (the Mosaic kernel needs" in out
+    assert "attention:        mosaic" in out or "attention:        xla (the Mosaic kernel needs" in out
     _, out, _ = run(capsys, "info", "--model", MODEL, "--attention-backend", "xla")
-    assert "prompt attention: xla (asked for by name)" in out
+    assert "attention:        xla (asked for by name)" in out
 
 
 def test_tune_finds_what_the_engine_then_looks_for(capsys, monkeypatch, tmp_path):

@@ -9,10 +9,7 @@ import pytest
 import transom
 from tests.engine.test_paging import around_launch, fill_free_pages
 from tests.tiny import GEMMA, Tiny, params, random_prompts
-from transom.engine import attention_plan, step
 from transom.engine.step_input import Bucket
-from transom.pallas_kernels import paged_attention
-from transom.pallas_kernels.dispatch import Choice
 
 MODELS = {
     "llama": {"head_dim": 64, "num_attention_heads": 6, "hidden_size": 96},
@@ -62,15 +59,20 @@ def test_mosaic_generates_what_xla_does(tiny, dtype, page_size, atol):
             np.testing.assert_allclose([ours[t] for t in shared], [theirs[t] for t in shared], rtol=0, atol=atol)
 
 
-def test_a_mixed_step_joins_the_results_of_two_backends(gemma, monkeypatch):
-    """XLA stands in for the kernel, so that this runs anywhere."""
-    asked = set()
-
-    def attention(*args, backend, **options):
-        asked.add((backend, args[5] is None))
-        return paged_attention(*args, backend="xla", **options)
-
-    monkeypatch.setattr(step, "paged_attention", attention)
-    monkeypatch.setattr(attention_plan, "choose_backend", lambda _, p, __: Choice("many" if p.ragged else "one", ""))
-    gemma.check(gemma.llm(chunk=8).generate(random_prompts(2, 1, 40), params(5)))
-    assert asked == {("one", True), ("many", False)}
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "options", [{"kv_cache_dtype": "fp8"}, {"kv_cache_dtype": "int8", "attention_window": 48, "sink_tokens": 4}]
+)
+def test_8_bit_pages_and_sink_tokens_agree_with_xla(tmp_path, options):
+    tiny = Tiny.write(tmp_path, "llama", std=0.1, **MODELS["llama"])
+    options = options | {
+        "dtype": "float16",
+        "page_size": 32,
+        "kv_cache_memory_bytes": 2**24,
+        "max_num_batched_tokens": 32,
+    }
+    [result] = tiny.llm(**options, attention_backend="mosaic").generate(random_prompts(90), params(40))
+    out = result.outputs[0]
+    [scores] = tiny.llm(**options, attention_backend="xla").score([result.prompt_token_ids + out.token_ids])
+    # The backends' roundings differ, which now and then moves a stored value by a whole step.
+    np.testing.assert_allclose(out.token_logprobs, scores[-40:], rtol=0, atol=0.08)

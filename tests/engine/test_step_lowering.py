@@ -27,19 +27,17 @@ SIZES |= {"num_attention_heads": 3, "num_key_value_heads": 1, "sliding_window": 
         ("gemma3_text", 0, {"kv_cache_dtype": "int8"}),
     ],
 )
-def test_every_layer_decodes_with_the_mosaic_kernel(model_type, decode_steps, options, tmp_path, monkeypatch):
+def test_every_layer_uses_the_mosaic_kernels(model_type, decode_steps, options, tmp_path, monkeypatch):
     (tmp_path / "config.json").write_text(json.dumps(SIZES | {"model_type": model_type}))
     sizes = {"max_model_len": 512, "kv_cache_memory_bytes": 2**22, "kv_cache_dtype": options.get("kv_cache_dtype")}
     llm = LLM(tmp_path, load_format="dummy", dtype="float16", **sizes)
     runner = llm._runner
     bucket = dataclasses.replace(runner._buckets[-1], decode_steps=decode_steps)
     monkeypatch.setattr(dispatch, "default_device", lambda: HOPPER)
-    if options:  # With the experimental features.
-        monkeypatch.setattr(dispatch, "_untried", lambda problem: None)
     plan = plan_attention(runner.model, HOPPER, **options)
     step = jitted_step(runner._structure, dataclasses.replace(runner._config, attention=plan), bucket)
     traced = step.trace(runner._weights, *runner._buffers, bucket.pack(None, num_slots=1))
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
     assert "mosaic_gpu" in text
-    assert text.count("call @mosaic_attention") == 3
-    assert ("xla_attention" in text) == (decode_steps == 0 and not options)
+    assert text.count("call @mosaic_attention") == text.count("call @mosaic_write") == 3
+    assert "xla_attention" not in text

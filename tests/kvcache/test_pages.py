@@ -68,7 +68,8 @@ def test_pages_beyond_two_to_the_31_elements_are_written_and_read(backend):
 
     def write_and_read(pool):
         # One 4 GiB array serves as both K and V.
-        pool, _ = write_pages(k, k, pool, pool, table, lens, np.array([0, 40]))
+        rows, options = (table, lens, np.array([0, 40])), {"rope": Rope((0.0,)), "backend": backend}
+        _, pool, _ = rotate_and_write(q, k, k, pool, pool, *rows, **options)
         return pool, paged_attention(q[-1:], pool, pool, table, lens, backend=backend)
 
     pool, out = jax.jit(write_and_read, donate_argnums=0)(jnp.zeros(shape, dtype))

@@ -87,9 +87,10 @@ def test_an_fp8_result_is_scaled_and_saturates(backend):
     np.testing.assert_allclose(np.asarray(out).astype(float), (right / 0.002).clip(-448, 448), rtol=0.07, atol=5)
 
 
-def test_64_bit_mode_changes_nothing():
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_64_bit_mode_changes_nothing(backend):
     with jax.enable_x64():
-        check(XLA_ONLY_CASES["tree"])
+        check(CASES["everything"], backend=backend)
 
 
 def test_a_batch_of_no_sequences_gives_zeros():
@@ -198,15 +199,3 @@ def test_the_dispatcher_says_why_once(monkeypatch, caplog, capability, new_jax, 
         assert reason in choice.reason
         with pytest.raises(ValueError, match=reason):
             dispatch.choose_backend("mosaic", problem, device)
-
-
-@pytest.mark.parametrize(
-    "change", [{"ragged": True}, {"kv_dtype": np.dtype(FP8)}, {"biased": True}, {"sink_tokens": True}, {"head_dim": 80}]
-)
-def test_an_experimental_feature_runs_in_mosaic_only_by_name(monkeypatch, change):
-    monkeypatch.setattr(dispatch, "has_mosaic", lambda: True)
-    problem = dataclasses.replace(PROBLEM, **change)
-    assert [dispatch.choose_backend(name, problem, gpu("9.0")).backend for name in ("auto", "mosaic")] == [
-        "xla",
-        "mosaic",
-    ]

@@ -9,14 +9,9 @@ import numpy as np
 import pytest
 
 from tests.pallas_kernels.cases import CASES, FP8, Case
+from tests.pallas_kernels.mosaic import EXECUTE, interpret
 from transom.pallas_kernels import ScaledPages, dispatch, paged_attention
-from transom.pallas_kernels.jax_versions import has_mosaic
 from transom.pallas_kernels.tiles import mosaic_tiles
-
-if not has_mosaic():
-    pytest.skip("the Mosaic kernels need a newer JAX", allow_module_level=True)
-
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 
 @pytest.fixture
@@ -31,29 +26,16 @@ def kernel(monkeypatch):
     return make
 
 
-def interpret(attend, *arrays):
-    if jax.__version_info__ < (0, 12):
-        pytest.skip("this JAX cannot interpret a wgmma whose left operand is in registers")
-    # The interpreter only prints a race, and keeps its verdict in a private module.
-    from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
-
-    with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)):
-        result = jax.block_until_ready(attend(*arrays))
-    assert not gpu_callbacks.get_races().races_found
-    return result
-
-
-def run(attend, *arrays):
-    return attend(*arrays)
-
-
-EXECUTE = [interpret, pytest.param(run, marks=pytest.mark.gpu)]
-
-
 @pytest.mark.parametrize("name", CASES)
 def test_lowers_for_cuda(kernel, name):
     arrays, keywords, _ = CASES[name].build()
     assert "mosaic_gpu" in kernel(keywords).trace(*arrays).lower(lowering_platforms=("cuda",)).as_text()
+
+
+def test_lowers_in_64_bit_mode(kernel):
+    arrays, keywords, _ = CASES["everything"].build()
+    with jax.enable_x64():
+        assert "mosaic_gpu" in kernel(keywords).trace(*arrays).lower(lowering_platforms=("cuda",)).as_text()
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -72,11 +54,11 @@ def test_each_call_uses_its_own_number_of_splits(kernel, execute):
 
 
 @pytest.mark.parametrize("execute", EXECUTE)
-@pytest.mark.parametrize("warpgroups", [2, 3])
-def test_warpgroups_share_more_tiles_than_there_are_stages(kernel, execute, warpgroups):
-    case = Case((330, 3), (40, 3), kv_heads=1, page_size=64, kv_dtype="int8", tree_words=2)
+@pytest.mark.parametrize("kv_dtype", [None, "int8"])
+def test_warpgroups_share_more_tiles_than_there_are_stages(kernel, execute, kv_dtype):
+    case = Case((330, 3), (40, 3), kv_heads=1, page_size=64, kv_dtype=kv_dtype, tree_words=2)
     arrays, keywords, expected = case.build()
-    case.check(execute(kernel(keywords, size=64, stages=2, splits=1, warpgroups=warpgroups), *arrays), expected)
+    case.check(execute(kernel(keywords, size=64, stages=2, splits=1, warpgroups=2), *arrays), expected)
 
 
 @pytest.mark.parametrize("execute", EXECUTE)
@@ -90,6 +72,25 @@ def test_a_sink_counts_once_however_many_splits_are_empty(kernel, execute, kv_dt
         np.testing.assert_allclose(out.astype(jnp.float32), 0.75, atol=0.004)
 
 
+@pytest.mark.parametrize("execute", EXECUTE)
+@pytest.mark.parametrize("size", [1e-9, 1e9])
+def test_fp8_keeps_the_range_of_bfloat16(kernel, execute, size):
+    """The kernel widens FP8 by way of float16."""
+    case = Case((9, 150), kv_heads=1, page_size=32, kv_dtype=FP8)
+    (q, k, v, *rows), keywords, (out, lse) = case.build()
+    size = 2.0 ** round(np.log2(size))
+    k, v = (ScaledPages(pages.values, pages.scales * size) for pages in (k, v))
+    case.check(execute(kernel(keywords), q / size, k, v, *rows), (out * size, lse))
+
+
+@pytest.mark.parametrize("execute", EXECUTE)
+@pytest.mark.parametrize("scale", [0.0, -0.1])
+def test_a_scale_need_not_be_positive(kernel, execute, scale):
+    case = Case((9, 150), kv_heads=1, scale=scale)
+    arrays, keywords, expected = case.build()
+    case.check(execute(kernel(keywords), *arrays), expected)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("page_size", [16, 128])
 def test_repeated_runs_of_a_full_card_agree_to_the_bit(kernel, page_size):
@@ -99,3 +100,16 @@ def test_repeated_runs_of_a_full_card_agree_to_the_bit(kernel, page_size):
     first = attend(*arrays)
     case.check(first, expected)
     assert all((attend(*arrays)[0] == first[0]).all() for _ in range(50))
+
+
+@pytest.mark.gpu
+def test_a_merge_never_reads_the_parts_of_an_earlier_call(kernel):
+    """There are more thread blocks than cores, and calls with different data reuse the same memory."""
+    case = Case((9000, 5, 0, 2500), kv_heads=4, group=2)
+    (one, keywords, expected), (other, _, _) = case.build(), case.build(seed=1)
+    attend = kernel(keywords, size=64, splits=128)
+    first = attend(*one)
+    case.check(first, expected)
+    for _ in range(100):
+        jax.block_until_ready(attend(*other))
+        assert (attend(*one)[0] == first[0]).all()

@@ -7,11 +7,12 @@ from transom.pallas_kernels import Rope
 FREQUENCIES = (1.0, 0.1, 0.003)
 
 
-def turned(x, positions, *, interleaved=False):
+def turned(x, positions, *, interleaved=False, frequencies=FREQUENCIES):
     """Each pair as a complex number, in float64."""
-    real, imaginary = (np.s_[0:6:2], np.s_[1:6:2]) if interleaved else (np.s_[0:3], np.s_[3:6])
+    half, end = len(frequencies), 2 * len(frequencies)
+    real, imaginary = (np.s_[0:end:2], np.s_[1:end:2]) if interleaved else (np.s_[0:half], np.s_[half:end])
     out = np.array(x, np.float64)
-    pairs = (out[..., real] + 1j * out[..., imaginary]) * np.exp(1j * np.outer(positions, FREQUENCIES))[:, None]
+    pairs = (out[..., real] + 1j * out[..., imaginary]) * np.exp(1j * np.outer(positions, frequencies))[:, None]
     out[..., real], out[..., imaginary] = pairs.real, pairs.imag
     return out
 

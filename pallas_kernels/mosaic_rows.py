@@ -1,0 +1,43 @@
+"""What every Mosaic kernel here shares: its grid, and how it holds a few rows in registers."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from transom.pallas_kernels.jax_versions import store_untiled
+
+_WARPS, _LANES = 4, 32
+
+
+def block_and_head(kv_heads: int) -> tuple[jax.Array, jax.Array]:
+    """From the one grid axis `"block"`: a second could hold no more than 65,535."""
+    block = lax.axis_index("block")
+    return lax.div(block, kv_heads), lax.rem(block, kv_heads)
+
+
+def row_layout(rows: int, columns: int, vector: int = 1) -> Any:
+    """Spreads rows over warps and columns over lanes, as far as they divide. The other threads hold copies."""
+    warps, lanes = 1 if rows % _WARPS else _WARPS, math.gcd(columns // vector, _LANES)
+
+    def dims(used: int, available: int, dim: int) -> tuple[Any, ...]:
+        return (plgpu.Replicated(available // used),) * (used < available) + (dim,) * (used > 1)
+
+    tiles = ((warps, lanes * vector), (vector,))[: 1 + (lanes > 1)]
+    return plgpu.Layout.TILED(plgpu.Tiling(tiles), dims(warps, _WARPS, -1 - len(tiles)), dims(lanes, _LANES, -2), -1)
+
+
+def load_rows(ref: Any) -> jax.Array:
+    return plgpu.load(ref, layout=row_layout(*ref.shape), optimized=False).astype(jnp.float32)
+
+
+def store_rows(ref: Any, rows: jax.Array) -> None:
+    store_untiled(ref, rows.astype(ref.dtype))
+
+
+def spread(line: jax.Array, axis: int, shape: tuple[int, ...], layout: Any = None) -> jax.Array:
+    """Broadcasts a vector that lies along `axis`."""
+    return plgpu.layout_cast(lax.broadcast_in_dim(line, shape, [axis]), layout or row_layout(*shape))
