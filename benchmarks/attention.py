@@ -115,8 +115,26 @@ def time_torch(name: str, work: Workload) -> float:
     return flashinfer_peers.graph_seconds(lambda: chain(attend, q, pools), calls=work.calls) / CHAIN
 
 
+def plot(path: str, title: str, speeds: dict[str, dict[str, float]], ceiling: float) -> None:
+    """`speeds` is bytes per second, by shape and then by contender."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8, 3.6), layout="constrained")
+    axes, names = figure.subplots(), list(next(iter(speeds.values())))
+    width = 0.8 / len(names)
+    for number, name in enumerate(names):
+        places = np.arange(len(speeds)) + (number + 0.5) * width - 0.4
+        axes.bar(places, [each[name] / 1e12 for each in speeds.values()], width, label=name)
+    axes.axhline(ceiling / 1e12, color="black", linestyle="--", label="read ceiling")
+    axes.set(title=title, xlabel="batch x context", ylabel="TB/s of KV", xticks=range(len(speeds)), xticklabels=speeds)
+    figure.legend(loc="outside lower center", ncols=len(names) + 1, frameon=False)
+    figure.savefig(path)
+
+
 def main() -> None:
-    argparse.ArgumentParser(description=__doc__).parse_args()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--plot", metavar="FILE", help="also draw the bandwidths, with matplotlib")
+    args = parser.parse_args()
     device = jax.devices()[0]
     if device.platform != "gpu":
         raise SystemExit("this benchmark needs a Hopper GPU")
@@ -131,15 +149,20 @@ def main() -> None:
     print(f"{device.device_kind}, JAX {jax.__version__}, read ceiling {ceiling / 1e12:.2f} TB/s. Microseconds a call:")
     columns = ["batch x context", "MB", "floor", "Transom", *peers, "speed against best peer"]
     print(f"| {' | '.join(columns)} |\n|{'---|' * len(columns)}")
-    ratios = []
+    ratios, speeds = [], {}
     for shape in SHAPES:
         work = Workload.create(*shape)
         ours = time_jax(functools.partial(paged_attention, backend="mosaic"), work)
         theirs = [measure(work) for measure in peers.values()]
         ratios.append(min(theirs) / ours)
+        speeds[work.name] = {
+            name: work.kv_bytes / seconds for name, seconds in zip(["Transom", *peers], [ours, *theirs], strict=True)
+        }
         times = " | ".join(f"{seconds * 1e6:.1f}" for seconds in (work.kv_bytes / ceiling, ours, *theirs))
         print(f"| {work.name} | {work.kv_bytes / 1e6:,.0f} | {times} | {ratios[-1]:.2f}x |", flush=True)
     print(f"Geometric mean: {statistics.geometric_mean(ratios):.3f}x")
+    if args.plot:
+        plot(args.plot, f"Decode attention on an {device.device_kind}", speeds, ceiling)
 
 
 if __name__ == "__main__":

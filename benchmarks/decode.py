@@ -19,8 +19,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The peer needs memory too.
-
 import jax
 import numpy as np
 from timing import read_ceiling, seconds_per_call
@@ -139,6 +137,7 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", metavar="SHAPE:BATCH:CONTEXT", help=f"shapes: {', '.join(SHAPES)}")
     parser.add_argument("--repeats", type=int, default=3, help="pairs of answers to take the median of")
     args = parser.parse_args()
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The peer needs memory too.
     device = jax.devices()[0]
     on_gpu = device.platform == "gpu"
     cases = [case.split(":") for case in args.cases or (GPU_CASES if on_gpu else CPU_CASES)]

@@ -11,7 +11,8 @@ import transom
 
 PAGE_SIZE = 16
 POOL_PAGES = (64, 1024, 16384)
-KV_DTYPES = {"float32": 4, "bfloat16": 2, "float16": 2}  # And their bytes.
+# And their bytes for each element. 8-bit pages have a float32 scale for each head of 64.
+KV_DTYPES = {"float32": 4, "bfloat16": 2, "float16": 2, "fp8": 1 + 4 / 64, "int8": 1 + 4 / 64}
 
 
 def main() -> None:
@@ -23,7 +24,7 @@ def main() -> None:
     for dtype, itemsize in KV_DTYPES.items():
         times = []
         for pages in POOL_PAGES:
-            budget = pages * PAGE_SIZE * kv_elements_per_token(config) * itemsize
+            budget = int(pages * PAGE_SIZE * kv_elements_per_token(config) * itemsize)
             options = {"page_size": PAGE_SIZE, "max_model_len": 1024, "kv_cache_memory_bytes": budget}
             with transom.LLM(model, kv_cache_dtype=dtype, **options) as llm:
                 assert llm.stats()["num_pages"] == pages
