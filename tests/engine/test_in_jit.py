@@ -3,7 +3,6 @@
 import functools
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
@@ -103,7 +102,7 @@ def test_it_may_be_called_under_grad(model):
         ({"lengths": [38, 1, 1, 1]}, r"lengths\[0\] must be an integer from 0 to 37"),
         ({"lengths": [1, 2, 1, 1]}, "token id -7 is outside"),
         ({"lengths": [1]}, "lengths must be 4 integers"),
-        ({"tokens": jnp.ones((4, 2))}, "tokens must be integers"),
+        ({"tokens": np.ones((4, 2))}, "tokens must be integers"),
         ({"key": None}, "sampling needs a key"),
         ({"top_p": 2}, "top_p must be"),
         ({"temperature": [1.0, 2.0]}, "one for each of 4 rows"),

@@ -15,6 +15,7 @@ MODELS = {
     "llama": {"head_dim": 64, "num_attention_heads": 6, "hidden_size": 96},
     "gemma3_text": GEMMA | {"head_dim": 128, "sliding_window": 40, "query_pre_attn_scalar": 100},
 }
+PRECISIONS = pytest.mark.parametrize(("dtype", "page_size", "atol"), [("bfloat16", 16, 0.15), ("float16", 64, 0.02)])
 
 
 @pytest.fixture(params=MODELS)
@@ -23,11 +24,12 @@ def tiny(request, tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("dtype", "page_size", "atol"), [("bfloat16", 16, 0.15), ("float16", 64, 0.02)])
+@PRECISIONS
 def test_mosaic_generates_what_xla_does(tiny, dtype, page_size, atol):
     options = {"dtype": dtype, "page_size": page_size, "kv_cache_memory_bytes": 2**24}
     llm, steps = tiny.llm(**options, decode_steps=8, max_num_batched_tokens=32), set()
     assert llm.stats()["attention_backend"] == "mosaic"
+    llm._runner._buckets = [bucket for bucket in llm._runner._buckets if bucket.seqs == 4]  # Fewer steps to compile.
 
     def poison(launch, batch):
         fill_free_pages(llm, np.nan)
@@ -39,14 +41,6 @@ def test_mosaic_generates_what_xla_does(tiny, dtype, page_size, atol):
     tiny.check(results, atol=atol)
     assert {bucket.decode_steps for bucket in steps} >= {0, 8}
 
-    model, prompt = transom.load(tiny.folder, dtype=dtype), results[2].prompt_token_ids
-    run = functools.partial(transom.generate, max_new_tokens=60, attention_backend="mosaic", page_size=page_size)
-    out = jax.device_get(jax.jit(run)(model, np.array([prompt]), np.array([150]), key=jax.random.key(0)))
-    expected = tiny.logits([prompt + out.tokens[0].tolist()])[0, 149:-1].log_softmax(-1)[
-        range(60), out.tokens[0].tolist()
-    ]
-    np.testing.assert_allclose(out.logprobs[0], expected, rtol=0, atol=atol)
-
     # Near ties make the two backends' answers part, so XLA replays Mosaic's at a few points.
     xla = tiny.llm(**options, attention_backend="xla", enable_prefix_caching=False)
     for result in results:
@@ -57,6 +51,17 @@ def test_mosaic_generates_what_xla_does(tiny, dtype, page_size, atol):
             shared = ours.keys() & theirs.keys()
             assert len(shared) >= 15
             np.testing.assert_allclose([ours[t] for t in shared], [theirs[t] for t in shared], rtol=0, atol=atol)
+
+
+@pytest.mark.gpu
+@PRECISIONS
+def test_mosaic_generates_inside_jit(tiny, dtype, page_size, atol):
+    model, [prompt] = transom.load(tiny.folder, dtype=dtype), random_prompts(150)
+    run = functools.partial(transom.generate, max_new_tokens=60, attention_backend="mosaic", page_size=page_size)
+    out = jax.device_get(jax.jit(run)(model, np.array([prompt]), np.array([150]), key=jax.random.key(0)))
+    tokens = out.tokens[0].tolist()
+    expected = tiny.logits([prompt + tokens])[0, 149:-1].log_softmax(-1)[range(60), tokens]
+    np.testing.assert_allclose(out.logprobs[0], expected, rtol=0, atol=atol)
 
 
 @pytest.mark.gpu
