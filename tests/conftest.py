@@ -47,6 +47,12 @@ def _private_caches(tmp_path_factory):
     os.environ["TRANSOM_TUNING_CACHE"] = str(base / "tuning.json")
 
 
+@pytest.fixture(autouse=True)
+def _quiet_fallbacks(monkeypatch):
+    """Each is logged once in a process, so it would turn up in whichever test runs first."""
+    monkeypatch.setattr(dispatch, "_log_fallback", lambda reason, costly: None)
+
+
 @pytest.fixture(scope="session")
 def llama(tmp_path_factory):
     from tests.tiny import LLAMA3_ROPE, Tiny  # Not at the top: the kernel and cache tests run without torch.

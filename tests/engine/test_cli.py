@@ -1,5 +1,4 @@
 import io
-import re
 import shutil
 import sys
 
@@ -19,9 +18,7 @@ def run(capsys, *args):
         status = main([str(arg) for arg in args])
     except SystemExit as stop:
         status = stop.code
-    out, err = capsys.readouterr()
-    # On a GPU this warning comes once in a process, in whichever test is first.
-    return status, out, re.sub(r"(?m)^.*Attention falls back to XLA.*\n", "", err)
+    return status, *capsys.readouterr()
 
 
 def test_generate_prints_what_the_api_returns(capsys, monkeypatch):

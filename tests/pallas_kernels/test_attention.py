@@ -187,6 +187,7 @@ def gpu(capability):
     ],
 )
 def test_the_dispatcher_says_why_once(monkeypatch, caplog, capability, new_jax, change, reason):
+    monkeypatch.undo()  # Of `_quiet_fallbacks`.
     monkeypatch.setattr(dispatch, "has_mosaic", lambda: new_jax)
     dispatch._log_fallback.cache_clear()
     problem, device = dataclasses.replace(PROBLEM, **change), gpu(capability)
