@@ -11,6 +11,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from transom.pallas_kernels.mosaic_rows import spread
 from transom.pallas_kernels.storage import FP8, LARGEST, ScaledPages, values_and_scales
 from transom.pallas_kernels.tiles import WGMMA_ROWS, MosaicTiles
 
@@ -227,7 +228,7 @@ class Ring:
 
 def _dequantize(values: jax.Array, scales: jax.Array | None, dtype: np.dtype, layout: Any) -> jax.Array:
     def by_row(column: jax.Array) -> jax.Array:
-        return plgpu.layout_cast(lax.broadcast_in_dim(column, values.shape, [0]), layout)
+        return spread(column, 0, values.shape, layout)
 
     # Hopper is quick from FP8 to float16 and from int8 to bfloat16, and both are exact.
     exact = values.astype(jnp.float16 if values.dtype == FP8 else jnp.bfloat16)

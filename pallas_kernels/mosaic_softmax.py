@@ -18,6 +18,7 @@ from transom.pallas_kernels import masks
 from transom.pallas_kernels.blocks import Blocks, tree_bits
 from transom.pallas_kernels.call import NO_SCORE, Operands, Options
 from transom.pallas_kernels.mosaic_ring import Pieces, Ring, Span, iota
+from transom.pallas_kernels.mosaic_rows import spread
 from transom.pallas_kernels.tiles import WGMMA_ROWS
 
 LOG2_E = math.log2(math.e)
@@ -32,7 +33,7 @@ class Sums(NamedTuple):
 
 
 def _per_row(column: jax.Array, like: jax.Array) -> jax.Array:
-    return plgpu.layout_cast(lax.broadcast_in_dim(column, like.shape, [0]), plgpu.Layout.WGMMA)
+    return spread(column, 0, like.shape, plgpu.Layout.WGMMA)
 
 
 def _full(value: float) -> jax.Array:
