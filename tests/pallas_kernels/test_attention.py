@@ -91,6 +91,7 @@ def test_an_fp8_result_is_scaled_and_saturates(backend):
 def test_64_bit_mode_changes_nothing(backend):
     with jax.enable_x64():
         check(CASES["everything"], backend=backend)
+        check(XLA_ONLY_CASES["tree"])
 
 
 def test_a_batch_of_no_sequences_gives_zeros():
