@@ -2,12 +2,11 @@
 
 One thread block serves one KV head of one part of the schedule: a block of queries and some of its
 keys. The query heads that share the KV head, of one token or of several, are the rows of both matmuls,
-so each key and value is read once. A lone warpgroup fetches its own 16-bit tiles. Otherwise further
-warpgroups fetch and widen them.
+so each key and value is read once. A few rows go through `mosaic_decode`, and more through
+`mosaic_softmax`. A lone warpgroup fetches its own tiles, unless wgmma needs them widened first.
 """
 
 import functools
-import math
 from typing import Any, NamedTuple
 
 import jax
@@ -16,31 +15,38 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from transom.pallas_kernels.blocks import Blocks
 from transom.pallas_kernels.call import NO_SCORE, Operands, Options
 from transom.pallas_kernels.jax_versions import store_untiled
+from transom.pallas_kernels.mosaic_decode import decode, plan_warp_results
 from transom.pallas_kernels.mosaic_merge import Exchange
-from transom.pallas_kernels.mosaic_ring import Ring, RingMemory, Span, iota, swizzled
+from transom.pallas_kernels.mosaic_ring import PageIds, Ring, RingMemory, Span, swizzled
 from transom.pallas_kernels.mosaic_rows import block_and_head
-from transom.pallas_kernels.mosaic_softmax import LOG2_E, Softmax, Sums
+from transom.pallas_kernels.mosaic_softmax import LOG2_E, Softmax
 from transom.pallas_kernels.schedule import Part, Schedule, plan
 from transom.pallas_kernels.storage import LARGEST
-from transom.pallas_kernels.tiles import WGMMA_ROWS, MosaicTiles, row_width
+from transom.pallas_kernels.tiles import MMA_ROWS, WGMMA_ROWS, MosaicTiles, by_warp, row_width
 
 
 class _Memory(NamedTuple):
-    # Two views of the same bytes, each `[warpgroups, WGMMA_ROWS, ...]`: plain rows, for the queries on their way in
-    # and the result on its way out, and the queries as wgmma reads them. They cannot stay in registers, where
+    # Views of the same bytes, each `[warpgroups, height, ...]`: plain rows, for the queries on their way in and the
+    # result on its way out, and for wgmma the queries as it reads them. They cannot stay in registers, where
     # ptxas 13.0 lets the softmax weights overwrite them.
     rows: Any
     q_barriers: Any
     k: RingMemory
     v: RingMemory
     turns: Any  # A barrier, if two warpgroups compute.
+    warp_results: Any  # If each warp has its own.
 
 
-def _fetchers(operands: Operands, tiles: MosaicTiles) -> int:
+def _by_warp(laid_out: Operands) -> bool:
+    return by_warp(laid_out.cu_q_lens is not None, laid_out.q.shape[2])
+
+
+def _fetchers(laid_out: Operands, tiles: MosaicTiles) -> int:
     """Warpgroups that only fetch. Widening takes two to keep up with one that computes."""
-    return 1 if tiles.warpgroups > 1 else 2 * (operands.k_pages.dtype in LARGEST)
+    return 1 if tiles.warpgroups > 1 else 2 * (laid_out.k_pages.dtype in LARGEST and not _by_warp(laid_out))
 
 
 def _registers(operands: Operands, tiles: MosaicTiles) -> tuple[int, int]:
@@ -52,7 +58,7 @@ def _registers(operands: Operands, tiles: MosaicTiles) -> tuple[int, int]:
 
 def _kernel(
     refs: Operands,  # q is [tokens, kv_heads, group, width]. For the rest, see `_lay_out`.
-    parts_ref: Any,  # [parts, fields of Part]
+    parts_ref: Any,  # [parts, leaves of `_with_first_pages`]
     out_ref: Any,  # Like q.
     exchange: Exchange,
     memory: _Memory,
@@ -62,19 +68,24 @@ def _kernel(
     tiles: MosaicTiles,
 ) -> None:
     index, head = block_and_head(refs.q.shape[1])
-    part: Part = jax.tree.unflatten(fields, [parts_ref[index, field] for field in range(fields.num_leaves)])
+    part, first_pages = jax.tree.unflatten(fields, [parts_ref[index, field] for field in range(fields.num_leaves)])
     span = Span(part.block.start, part.block.stop, refs.k_pages.shape[2], tiles.size)
     table_row, fetchers = refs.page_table.at[part.block.seq], _fetchers(refs, tiles)
     rings = [
         Ring(refs.k_pages, table_row, head, memory.k, span, clears=False),
         Ring(refs.v_pages, table_row, head, memory.v, span, clears=True),
     ]
-    attend = functools.partial(_attend, refs, out_ref, exchange, memory, part, rings, options, tiles)
 
     def fetch_first_tiles(own: list[Ring]) -> None:
-        for step, pieces in enumerate([own[0].locate(step) for step in range(tiles.stages)]):
+        for step, pages in enumerate(first_pages):
             for ring in own:
-                ring.fetch(step, pieces)
+                ring.fetch(step, pages)
+
+    def attend(warpgroup: Any) -> None:
+        queries = _fetch_queries(refs, memory, part, head, warpgroup)  # First, or they would queue behind the tiles.
+        if not fetchers:
+            fetch_first_tiles(rings)
+        _attend(refs, out_ref, exchange, memory, part, queries, rings, options, tiles, warpgroup)
 
     def serve(own: list[Ring]) -> None:
         plgpu.set_max_registers(_registers(refs, tiles)[1], action="decrease")
@@ -88,7 +99,6 @@ def _kernel(
     @pl.when(part.block.size > 0)
     def _() -> None:
         if not fetchers:
-            fetch_first_tiles(rings)
             return attend(0)
         warpgroup = lax.axis_index("warpgroup")
 
@@ -101,22 +111,10 @@ def _kernel(
             pl.when(warpgroup == tiles.warpgroups + number)(functools.partial(serve, rings[number::fetchers]))
 
 
-def _attend(
-    refs: Operands,
-    out_ref: Any,
-    exchange: Exchange,
-    memory: _Memory,
-    part: Part,
-    rings: list[Ring],
-    options: Options,
-    tiles: MosaicTiles,
-    warpgroup: Any,
-) -> None:
-    """What one warpgroup computes, from its queries to its result."""
-    (k, v), block, total, (group, width) = rings, part.block, refs.q.shape[0], refs.q.shape[2:]
-    head, head_dim, tokens = k.head, k.pool.shape[3], _tokens_per_warpgroup(refs)
-    rows, q = (view.at[warpgroup] for view in memory.rows)
-    skipped, arrived = warpgroup * tokens, memory.q_barriers.at[warpgroup]
+def _fetch_queries(refs: Operands, memory: _Memory, part: Part, head: jax.Array, warpgroup: Any) -> Blocks:
+    """Starts to load one warpgroup's share of the block, and returns that share."""
+    block, total, group, tokens = part.block, refs.q.shape[0], refs.q.shape[2], _tokens_per_warpgroup(refs)
+    skipped, rows = warpgroup * tokens, next(iter(memory.rows))
     queries = block._replace(
         token=jnp.minimum(block.token + skipped, total - 1),
         position=block.position + skipped,
@@ -125,29 +123,33 @@ def _attend(
 
     @pl.loop(0, tokens)
     def _(offset: jax.Array) -> None:
-        source = refs.q.at[jnp.minimum(queries.token + offset, total - 1), head]
-        plgpu.copy_gmem_to_smem(source, rows.at[pl.ds(offset * group, group)], arrived)
+        source, target = refs.q.at[jnp.minimum(queries.token + offset, total - 1), head], pl.ds(offset * group, group)
+        plgpu.copy_gmem_to_smem(source, rows.at[warpgroup, target], memory.q_barriers.at[warpgroup])
 
-    plgpu.barrier_wait(arrived)
-    loaded = plgpu.load(rows, layout=plgpu.Layout.WGMMA, optimized=False)[:, :head_dim]
-    loaded = jnp.where(iota(loaded.shape, 0) < tokens * group, loaded, jnp.zeros_like(loaded))
-    softmax = Softmax(refs, options, queries, head, k.span, memory.turns)
-    softmax.turn()  # Both have read their plain rows.
-    q[...] = -loaded if options.scale < 0 else loaded
-    plgpu.commit_smem()
+    return queries
 
-    def fold_tile(step: jax.Array, sums: Sums) -> Sums:
-        return softmax.fold(sums, q, k, v, step, None if _fetchers(refs, tiles) else k.locate(step + tiles.stages))
 
-    if memory.turns is not None:  # The second falls half a step behind.
-        pl.when(warpgroup == 1)(softmax.turn)
-    sums = lax.fori_loop(0, k.span.num_tiles(), fold_tile, softmax.begin(part.split))
-    if memory.turns is not None:  # It catches up, and neither needs `q` any more.
-        pl.when(warpgroup == 0)(softmax.turn)
-    out, lse = softmax.finish(sums)
-    strip = math.gcd(head_dim, width)
-    for column in range(0, head_dim, strip):
-        store_untiled(rows.at[:, column : column + strip], out[:, column : column + strip].astype(q.dtype))
+def _attend(
+    refs: Operands,
+    out_ref: Any,
+    exchange: Exchange,
+    memory: _Memory,
+    part: Part,
+    queries: Blocks,
+    rings: list[Ring],
+    options: Options,
+    tiles: MosaicTiles,
+    warpgroup: Any,
+) -> None:
+    """What one warpgroup computes, from its queries to its result."""
+    (k, v), total, group = rings, refs.q.shape[0], refs.q.shape[2]
+    head, tokens = k.head, _tokens_per_warpgroup(refs)
+    rows, *q = (view.at[warpgroup] for view in memory.rows)
+    plgpu.barrier_wait(memory.q_barriers.at[warpgroup])
+    if _by_warp(refs):
+        lse = decode(refs, options, part, k, v, rows, memory.warp_results)
+    else:
+        lse = Softmax(refs, options, queries, head, k.span, memory.turns).run(k, v, rows, *q, part.split, warpgroup)
     plgpu.commit_smem()
     store_untiled(exchange.lses.at[head, warpgroup, part.slot], lse)
     if tiles.splits > 1:
@@ -187,6 +189,14 @@ def _lay_out(operands: Operands) -> Operands:
     )
 
 
+def _with_first_pages(parts: Part, operands: Operands, tiles: MosaicTiles) -> tuple[Part, list[PageIds]]:
+    """Those that fill the stages. Looking them up here spares each thread block a round trip to memory."""
+    block, table = parts.block, operands.page_table
+    span = Span(block.start, block.stop, operands.k_pages.shape[2], tiles.size)
+    columns = [span.columns(step) for step in range(tiles.stages)]
+    return parts, jax.tree.map(lambda column: table.at[block.seq, column].get(mode="clip"), columns)
+
+
 @functools.partial(jax.jit, static_argnames=("options", "tiles"))
 def mosaic_attention(operands: Operands, *, options: Options, tiles: MosaicTiles) -> tuple[jax.Array, jax.Array]:
     laid_out, dtype, head_dim = _lay_out(operands), operands.q.dtype, operands.q.shape[2]
@@ -194,22 +204,25 @@ def mosaic_attention(operands: Operands, *, options: Options, tiles: MosaicTiles
     per_warpgroup = _tokens_per_warpgroup(laid_out)
     size = tiles.warpgroups * per_warpgroup
     schedule = plan(operands, options, size, tiles)
-    columns, fields = jax.tree.flatten(schedule.parts)
-    slots, fetchers = len(schedule.parts.slot), _fetchers(operands, tiles)
-    rows = (tiles.warpgroups, WGMMA_ROWS)
-    views = plgpu.SMEM((*rows, width), dtype), swizzled((*rows, head_dim), dtype)
+    columns, fields = jax.tree.flatten(_with_first_pages(schedule.parts, operands, tiles))
+    slots, fetchers = len(schedule.parts.slot), _fetchers(laid_out, tiles)
+    height = MMA_ROWS if _by_warp(laid_out) else WGMMA_ROWS
+    plain = plgpu.SMEM((tiles.warpgroups, height, width), dtype)
+    for_wgmma = swizzled((tiles.warpgroups, height, head_dim), dtype)
     memory = _Memory(
-        rows=plgpu.RefUnion(*views),
+        rows=[plain] if _by_warp(laid_out) else plgpu.RefUnion(plain, for_wgmma),
         q_barriers=plgpu.Barrier(num_arrivals=per_warpgroup, num_barriers=tiles.warpgroups),
         k=RingMemory.plan(operands.k_pages, dtype, tiles, alone=not fetchers),
         v=RingMemory.plan(operands.v_pages, dtype, tiles, alone=not fetchers),
         turns=plgpu.Barrier(num_arrivals=2) if tiles.warpgroups == 2 else None,
+        warp_results=plan_warp_results(head_dim, dtype) if _by_warp(laid_out) else None,
     )
+    places = kv_heads, tiles.warpgroups, slots
     out, exchange = plgpu.kernel(
         functools.partial(_kernel, fields=fields, options=options, tiles=tiles),
         out_type=(
             jax.ShapeDtypeStruct(laid_out.q.shape, dtype),
-            Exchange.plan((kv_heads, tiles.warpgroups, slots), per_warpgroup * group, width, dtype, tiles.splits > 1),
+            Exchange.plan(places, per_warpgroup * group, (height, width), dtype, tiles.splits > 1),
         ),
         scratch_types=[memory],
         grid=(slots * kv_heads,),
@@ -218,7 +231,7 @@ def mosaic_attention(operands: Operands, *, options: Options, tiles: MosaicTiles
         kernel_name="transom_paged_attention",
         compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=0),
     )(laid_out, jnp.stack(columns, axis=1))
-    lses = exchange.lses[..., : per_warpgroup * group].reshape(kv_heads, tiles.warpgroups, slots, -1, group)
+    lses = exchange.lses[..., : per_warpgroup * group].reshape(*places, -1, group)
     lses = lses.transpose(2, 1, 3, 0, 4).reshape(slots * size, -1)
     return out[..., :head_dim].reshape(operands.q.shape), _merge_lses(lses, schedule, size, tiles.splits)
 

@@ -20,9 +20,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from transom.pallas_kernels.call import NO_SCORE
 from transom.pallas_kernels.jax_versions import inline_ptx, store_untiled
-from transom.pallas_kernels.mosaic_rows import row_layout, spread
+from transom.pallas_kernels.mosaic_rows import result_layout, spread
 from transom.pallas_kernels.schedule import Part
-from transom.pallas_kernels.tiles import WGMMA_ROWS
 
 _IN_FLIGHT = 2**14  # Elements that a warpgroup loads at once.
 
@@ -47,13 +46,14 @@ _AWAIT = (
 class Exchange(NamedTuple):
     """Global memory. Every array begins `[kv_heads, warpgroups, slots]`."""
 
-    lses: Any  # [..., WGMMA_ROWS], in base 2.
+    lses: Any  # [..., height], in base 2.
     outs: Any  # [..., rows, width], if keys may be split.
     flags: Any  # [..., 2] uint32, likewise.
 
     @classmethod
-    def plan(cls, shape: tuple[int, ...], rows: int, width: int, dtype: np.dtype, split: bool) -> "Exchange":
-        lses = jax.ShapeDtypeStruct((*shape, WGMMA_ROWS), jnp.float32)
+    def plan(cls, shape: tuple[int, ...], rows: int, tile: tuple[int, int], dtype: np.dtype, split: bool) -> "Exchange":
+        """A warpgroup's result is the first `rows` rows of a `tile`, which is `(height, width)`."""
+        lses, width = jax.ShapeDtypeStruct((*shape, tile[0]), jnp.float32), tile[1]
         if not split:
             return cls(lses, None, None)
         outs = jax.ShapeDtypeStruct((*shape, max(pl.next_power_of_2(rows), 4), width), dtype)
@@ -64,7 +64,7 @@ class Exchange(NamedTuple):
         lses, outs, flags = (array.at[place] for array in self)
         height, width = outs.shape[1:]
         shape = min(height, 16), width
-        layout = row_layout(*shape, vector=math.gcd(width // 32, 8))
+        layout = result_layout(*shape)
         at_once = min(max(likely_parts, 2), _IN_FLIGHT // math.prod(shape), 16)
 
         def in_chunks(work: Callable[[Any], None]) -> None:
@@ -74,7 +74,7 @@ class Exchange(NamedTuple):
             store_untiled(outs.at[part.slot, some], plgpu.load(rows.at[some], layout=layout, optimized=False))
 
         def collect(some: Any) -> None:
-            merged = _average(outs.at[:, some], lses.at[:, some], first, part.splits, at_once, layout)
+            merged, _ = average(outs.at[:, some], lses.at[:, some], first, part.splits, at_once, layout)
             store_untiled(rows.at[some], merged.astype(rows.dtype))
 
         first, last = part.slot - part.split, part.split == part.splits - 1
@@ -88,8 +88,8 @@ class Exchange(NamedTuple):
             plgpu.commit_smem()
 
 
-def _average(outs: Any, lses: Any, first: jax.Array, count: jax.Array, at_once: int, layout: Any) -> jax.Array:
-    """Of `count` slots from `first`, by their softmax denominators."""
+def average(outs: Any, lses: Any, first: Any, count: Any, at_once: int, layout: Any) -> tuple[jax.Array, jax.Array]:
+    """Of `count` slots from `first`, by their softmax denominators. Also the log of those denominators' sum."""
     shape = outs.shape[1:]
 
     def by_row(column: jax.Array) -> jax.Array:
@@ -114,5 +114,5 @@ def _average(outs: Any, lses: Any, first: jax.Array, count: jax.Array, at_once: 
 
     zeros = plgpu.layout_cast(jnp.zeros(shape[0], jnp.float32), layout.reduce(1))
     steps = lax.div(count + at_once - 1, at_once)
-    acc, _, total = lax.fori_loop(0, steps, fold, (by_row(zeros), zeros + NO_SCORE, zeros))
-    return acc * by_row(1 / total)
+    acc, top, total = lax.fori_loop(0, steps, fold, (by_row(zeros), zeros + NO_SCORE, zeros))
+    return acc * by_row(1 / total), top + jnp.log2(total)

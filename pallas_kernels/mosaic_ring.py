@@ -15,7 +15,7 @@ from transom.pallas_kernels.mosaic_rows import spread
 from transom.pallas_kernels.storage import FP8, LARGEST, ScaledPages, values_and_scales
 from transom.pallas_kernels.tiles import WGMMA_ROWS, MosaicTiles
 
-Pieces = list[tuple[jax.Array, Any]]  # A page, and rows of it.
+PageIds = list[jax.Array]  # One for each piece of a tile.
 
 
 def iota(shape: tuple[int, ...], axis: int) -> jax.Array:
@@ -52,23 +52,26 @@ class Span:
     def holds(self, key: jax.Array) -> jax.Array:
         return (key >= self.start) & (key < self.stop)
 
-    def locate(self, table_row: Any, tile: jax.Array) -> Pieces:
-        """Pieces past the end repeat the last live one, so no other table entry is ever read."""
-        last = jnp.maximum(self.stop - 1, 0)
-        pieces = []
-        for offset in range(0, self.tile_size, self.piece_size):
-            position = jnp.minimum(self.tile_start(tile) + offset, last)
-            row: jax.Array | int = 0
-            if self.piece_size < self.page_size:
-                row = lax.div(lax.rem(position, self.page_size), self.piece_size) * self.piece_size
-            pieces.append((table_row[lax.div(position, self.page_size)], pl.ds(row, self.piece_size)))
-        return pieces
+    def _pieces(self, tile: jax.Array | int) -> list[jax.Array]:
+        """A key in each. Pieces past the end repeat the last live one, so no other table entry is ever read."""
+        last, offsets = jnp.maximum(self.stop - 1, 0), range(0, self.tile_size, self.piece_size)
+        return [jnp.minimum(self.tile_start(tile) + offset, last) for offset in offsets]
+
+    def columns(self, tile: jax.Array | int) -> list[jax.Array]:
+        """For each piece, where a row of the table has its page."""
+        return [lax.div(key, self.page_size) for key in self._pieces(tile)]
+
+    def rows(self, tile: jax.Array | int) -> list[Any]:
+        """For each piece, where its page has it."""
+        size = self.piece_size
+        firsts = (lax.div(lax.rem(key, self.page_size), size) * size for key in self._pieces(tile))
+        return [pl.ds(first if size < self.page_size else 0, size) for first in firsts]
 
 
 class RingMemory(NamedTuple):
     tiles: Any  # [stages, tile_size, head_dim], as the pool stores them.
     scales: Any  # [stages, tile_size], if the pool has them.
-    widened: Any  # [1, tile_size, head_dim] in the queries' dtype, if the pool has 8 bits.
+    widened: Any  # [1, tile_size, head_dim] in the queries' dtype, if another warpgroup fetches 8-bit tiles.
     filled: Any  # A barrier for each stage.
     # If another warpgroup fetches, two more for each buffer that the matmuls read.
     ready: Any
@@ -77,28 +80,35 @@ class RingMemory(NamedTuple):
     @classmethod
     def plan(cls, pool: Any, dtype: np.dtype, tiles: MosaicTiles, *, alone: bool) -> "RingMemory":
         _, _, page_size, head_dim = pool.shape
-        scaled, narrow = isinstance(pool, ScaledPages), pool.dtype in LARGEST
+        scaled, widens = isinstance(pool, ScaledPages), pool.dtype in LARGEST and not alone
         copies = tiles.size // math.gcd(page_size, tiles.size) * (1 + scaled)
-        buffers = 1 if narrow else tiles.stages
+        buffers = 1 if widens else tiles.stages
         return cls(
-            tiles=swizzled((tiles.stages, tiles.size, head_dim), pool.dtype),
+            # With the strips of the widened tile, widening meets no bank conflicts.
+            tiles=swizzled((tiles.stages, tiles.size, head_dim), pool.dtype, dtype if widens else None),
             scales=plgpu.SMEM((tiles.stages, tiles.size), jnp.float32) if scaled else None,
-            widened=swizzled((buffers, tiles.size, head_dim), dtype) if narrow else None,
+            widened=swizzled((buffers, tiles.size, head_dim), dtype) if widens else None,
             filled=plgpu.Barrier(num_arrivals=copies, num_barriers=tiles.stages),
             ready=None if alone else plgpu.Barrier(num_barriers=buffers),
             emptied=None if alone else plgpu.Barrier(num_arrivals=tiles.warpgroups, num_barriers=buffers),
         )
 
 
-def _strip_width(head_dim: int) -> int:
-    return math.gcd(head_dim, 64)
+def swizzle_bytes(head_dim: int, dtype: np.dtype) -> int:
+    """The width of the strips in which shared memory holds a tile."""
+    return math.gcd(head_dim * dtype.itemsize, 128)
 
 
-def swizzled(shape: tuple[int, ...], dtype: np.dtype) -> Any:
-    """Shared memory as wgmma reads it. 8-bit tiles get the same strips, so that widening meets no bank conflicts."""
-    width = _strip_width(shape[-1])
+def swizzling(head_dim: int, dtype: np.dtype, strips_of: np.dtype | None = None) -> tuple[Any, ...]:
+    like = dtype if strips_of is None else strips_of
+    width = swizzle_bytes(head_dim, like) // like.itemsize
     tiling, swizzle = plgpu.TilingTransform((8, width)), width * dtype.itemsize
-    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(swizzle)) if swizzle > 16 else (tiling,))
+    return (tiling, plgpu.SwizzleTransform(swizzle)) if swizzle > 16 else (tiling,)
+
+
+def swizzled(shape: tuple[int, ...], dtype: np.dtype, strips_of: np.dtype | None = None) -> Any:
+    """Shared memory as the matmuls read it."""
+    return plgpu.SMEM(shape, dtype, transforms=swizzling(shape[-1], dtype, strips_of))
 
 
 def _slot(step: Any, buffers: Any) -> Any:
@@ -124,23 +134,36 @@ class Ring:
     def _buffers(self) -> Any:
         return self.memory.tiles if self.memory.widened is None else self.memory.widened
 
-    def locate(self, step: Any) -> Pieces:
-        """Call it well before `fetch`, to hide the latency of reading the table."""
-        return self.span.locate(self.table_row, step)
+    @property
+    def stages(self) -> int:
+        return self.memory.tiles.shape[0]
 
-    def fetch(self, step: Any, pieces: Pieces) -> None:
+    @property
+    def is_scaled(self) -> bool:
+        return self.memory.scales is not None
+
+    def scales(self, step: jax.Array) -> Any:
+        """Of a tile that has been taken as the pool stores it."""
+        return self.memory.scales.at[_slot(step, self.memory.scales)]
+
+    def locate(self, step: Any) -> PageIds:
+        """Call it well before `fetch`, to hide the latency of reading the table."""
+        return [self.table_row[column] for column in self.span.columns(step)]
+
+    def fetch(self, step: Any, pages: PageIds) -> None:
         """Does nothing past the last tile."""
         stage, size = _slot(step, self.memory.tiles), self.span.piece_size
 
         @pl.when(step < self.span.num_tiles())
         def _() -> None:
+            pieces = list(zip(pages, self.span.rows(step), strict=True))
             for source, target in zip(values_and_scales(self.pool), self.memory[:2], strict=True):
                 for i, (page, rows) in enumerate(pieces if source is not None else ()):
                     part = target.at[stage, pl.ds(i * size, size)]
                     plgpu.copy_gmem_to_smem(source.at[page, self.head, rows], part, self.memory.filled.at[stage])
 
     def take(self, step: jax.Array) -> Any:
-        """Waits for a tile in the queries' dtype."""
+        """Waits for a tile. It is in the queries' dtype if another warpgroup fetches, and otherwise in the pool's."""
         slot = _slot(step, self._buffers)
         if self.memory.ready is None:
             plgpu.barrier_wait(self.memory.filled.at[slot])
@@ -149,7 +172,7 @@ class Ring:
             plgpu.barrier_wait(self.memory.ready.at[slot])
         return self._buffers.at[slot]
 
-    def release(self, step: jax.Array, later: Pieces | None) -> None:
+    def release(self, step: jax.Array, later: PageIds | None) -> None:
         """A lone warpgroup refills the stage at once, from `later`."""
         again = step + self._buffers.shape[0]
         if later is not None:
@@ -161,8 +184,8 @@ class Ring:
         """Makes one tile ready, and fetches another."""
         memory, widens = self.memory, self.memory.widened is not None
         # A stage is free once it has been widened, or else once the matmuls have finished with it.
-        later = step + memory.tiles.shape[0] - (not widens)
-        pieces = self.locate(later)
+        later = step + self.stages - (not widens)
+        pages = self.locate(later)
 
         def await_buffer(step: jax.Array) -> None:
             plgpu.barrier_wait(memory.emptied.at[_slot(step, self._buffers)])
@@ -174,12 +197,12 @@ class Ring:
         self._clear(step)
         plgpu.barrier_arrive(memory.ready.at[_slot(step, self._buffers)])
         if widens:
-            return self.fetch(later, pieces)
+            return self.fetch(later, pages)
 
         @pl.when((step > 0) & (later < self.span.num_tiles()))
         def _() -> None:
             await_buffer(later)
-            self.fetch(later, pieces)
+            self.fetch(later, pages)
 
     def _widen(self, step: jax.Array) -> None:
         memory, stage, dtype = self.memory, _slot(step, self.memory.tiles), self.memory.widened.dtype
@@ -208,7 +231,7 @@ class Ring:
                 tile[rows, columns] = jnp.where(live, part, jnp.zeros_like(part))
             plgpu.commit_smem()
 
-        if self.clears:
+        if self.clears and tile.dtype not in LARGEST:  # Its reader makes finite numbers of any 8 bits.
             pl.when(self.span.is_partial(step))(clear)
 
     def _strips(self) -> tuple[list[tuple[Any, Any]], Any]:
@@ -223,7 +246,8 @@ class Ring:
             for row in range(0, size, WGMMA_ROWS)
             for column in range(0, head_dim, width)
         ]
-        return strips, plgpu.Layout.SMEM_GMEM_COPY((WGMMA_ROWS, width), self._buffers.dtype, 2 * _strip_width(head_dim))
+        dtype = self._buffers.dtype
+        return strips, plgpu.Layout.SMEM_GMEM_COPY((WGMMA_ROWS, width), dtype, swizzle_bytes(head_dim, dtype))
 
 
 def _dequantize(values: jax.Array, scales: jax.Array | None, dtype: np.dtype, layout: Any) -> jax.Array:

@@ -10,7 +10,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from transom.pallas_kernels.jax_versions import store_untiled
 
-_WARPS, _LANES = 4, 32
+WARPS, _LANES = 4, 32
 
 
 def block_and_head(kv_heads: int) -> tuple[jax.Array, jax.Array]:
@@ -21,13 +21,18 @@ def block_and_head(kv_heads: int) -> tuple[jax.Array, jax.Array]:
 
 def row_layout(rows: int, columns: int, vector: int = 1) -> Any:
     """Spreads rows over warps and columns over lanes, as far as they divide. The other threads hold copies."""
-    warps, lanes = 1 if rows % _WARPS else _WARPS, math.gcd(columns // vector, _LANES)
+    warps, lanes = 1 if rows % WARPS else WARPS, math.gcd(columns // vector, _LANES)
 
     def dims(used: int, available: int, dim: int) -> tuple[Any, ...]:
         return (plgpu.Replicated(available // used),) * (used < available) + (dim,) * (used > 1)
 
     tiles = ((warps, lanes * vector), (vector,))[: 1 + (lanes > 1)]
-    return plgpu.Layout.TILED(plgpu.Tiling(tiles), dims(warps, _WARPS, -1 - len(tiles)), dims(lanes, _LANES, -2), -1)
+    return plgpu.Layout.TILED(plgpu.Tiling(tiles), dims(warps, WARPS, -1 - len(tiles)), dims(lanes, _LANES, -2), -1)
+
+
+def result_layout(rows: int, columns: int) -> Any:
+    """For 16-bit rows of a multiple of 64 columns, in vectors as wide as will do."""
+    return row_layout(rows, columns, vector=math.gcd(columns // _LANES, 8))
 
 
 def load_rows(ref: Any) -> jax.Array:
@@ -38,6 +43,14 @@ def store_rows(ref: Any, rows: jax.Array) -> None:
     store_untiled(ref, rows.astype(ref.dtype))
 
 
-def spread(line: jax.Array, axis: int, shape: tuple[int, ...], layout: Any = None) -> jax.Array:
-    """Broadcasts a vector that lies along `axis`."""
-    return plgpu.layout_cast(lax.broadcast_in_dim(line, shape, [axis]), layout or row_layout(*shape))
+def store_first_columns(ref: Any, rows: jax.Array) -> None:
+    """In strips, since Mosaic takes only slices whose width divides the buffer's."""
+    strip = math.gcd(rows.shape[-1], ref.shape[-1])
+    for column in range(0, rows.shape[-1], strip):
+        store_rows(ref.at[..., column : column + strip], rows[..., column : column + strip])
+
+
+def spread(line: jax.Array, axes: int | tuple[int, ...], shape: tuple[int, ...], layout: Any = None) -> jax.Array:
+    """Broadcasts an array that lies along `axes`."""
+    axes = axes if isinstance(axes, tuple) else (axes,)
+    return plgpu.layout_cast(lax.broadcast_in_dim(line, shape, axes), layout or row_layout(*shape))

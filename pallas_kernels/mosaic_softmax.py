@@ -4,6 +4,7 @@ Scores are in base 2. Rows past a block's last query compute whatever they do, a
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -17,8 +18,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from transom.pallas_kernels import masks
 from transom.pallas_kernels.blocks import Blocks, tree_bits
 from transom.pallas_kernels.call import NO_SCORE, Operands, Options
-from transom.pallas_kernels.mosaic_ring import Pieces, Ring, Span, iota
-from transom.pallas_kernels.mosaic_rows import spread
+from transom.pallas_kernels.mosaic_ring import Ring, Span, iota
+from transom.pallas_kernels.mosaic_rows import spread, store_first_columns
 from transom.pallas_kernels.tiles import WGMMA_ROWS
 
 LOG2_E = math.log2(math.e)
@@ -27,8 +28,8 @@ _TINY = 1e-20
 
 
 class Sums(NamedTuple):
-    acc: jax.Array  # [WGMMA_ROWS, head_dim]
-    row_max: jax.Array  # [WGMMA_ROWS]
+    acc: jax.Array  # [..., rows, head_dim]
+    row_max: jax.Array  # [..., rows]
     row_sum: jax.Array
 
 
@@ -59,6 +60,26 @@ def _matmul(
     return pl.run_scoped(product, plgpu.ACC((a.shape[0], b.shape[1]), jnp.float32))
 
 
+def scale_products(products: jax.Array, refs: Operands, options: Options) -> tuple[jax.Array, Any]:
+    """Scores, but for a positive factor. That costs nothing later, in a fused multiply-add.
+
+    The products already have the sign of the scale.
+    """
+    factor: Any = max(abs(options.scale), _TINY) * LOG2_E
+    if refs.kv_scales is not None:
+        factor *= refs.kv_scales[0]
+    if options.soft_cap is not None:
+        cap = options.soft_cap * LOG2_E
+        products, factor = jnp.tanh(products * (factor / cap)), cap
+    return (products, factor) if refs.alibi_slopes is None else (products * factor, 1.0)
+
+
+def normalize(row_max: jax.Array, row_sum: jax.Array, refs: Operands) -> tuple[jax.Array, jax.Array]:
+    """What multiplies each row's weighted values, and its log-sum-exp: NO_SCORE for a row that saw nothing."""
+    row_sum = jnp.maximum(row_sum, _TINY)
+    return (1 if refs.kv_scales is None else refs.kv_scales[1]) / row_sum, row_max + jnp.log(row_sum) * LOG2_E
+
+
 @dataclasses.dataclass(frozen=True)
 class Softmax:
     refs: Operands  # As `mosaic_attention` lays them out.
@@ -68,13 +89,30 @@ class Softmax:
     span: Span
     turns: Any  # A barrier, or None for a warpgroup that is alone.
 
-    def turn(self) -> None:
+    def run(self, k: Ring, v: Ring, rows: Any, q: Any, split: jax.Array, warpgroup: Any) -> jax.Array:
+        """Replaces the queries in `rows` by their result, and returns its log-sum-exp. `q` has the same bytes."""
+        group, head_dim = self.refs.q.shape[2], q.shape[1]
+        loaded = plgpu.load(rows, layout=plgpu.Layout.WGMMA, optimized=False)[:, :head_dim]
+        loaded = jnp.where(iota(loaded.shape, 0) < self.queries.size * group, loaded, jnp.zeros_like(loaded))
+        self._turn()  # Both have read their plain rows.
+        q[...] = -loaded if self.options.scale < 0 else loaded
+        plgpu.commit_smem()
+        if self.turns is not None:  # The second falls half a step behind.
+            pl.when(warpgroup == 1)(self._turn)
+        sums = lax.fori_loop(0, self.span.num_tiles(), functools.partial(self._fold, q, k, v), self._begin(split))
+        if self.turns is not None:  # It catches up, and neither needs `q` any more.
+            pl.when(warpgroup == 0)(self._turn)
+        gain, lse = normalize(sums.row_max, sums.row_sum, self.refs)
+        store_first_columns(rows, sums.acc * _per_row(gain, sums.acc))
+        return lse
+
+    def _turn(self) -> None:
         """Meets the other warpgroup, so that one multiplies while the other exponentiates."""
         if self.turns is not None:
             plgpu.barrier_arrive(self.turns)
             plgpu.barrier_wait(self.turns)
 
-    def begin(self, split: jax.Array) -> Sums:
+    def _begin(self, split: jax.Array) -> Sums:
         acc = plgpu.layout_cast(jnp.zeros((WGMMA_ROWS, self.refs.v_pages.shape[3]), jnp.float32), plgpu.Layout.WGMMA)
         # A huge maximum keeps the weights of spare rows at zero, which saves power and so keeps the clock up.
         live = iota((WGMMA_ROWS, 8), 0) < self.queries.size * self.refs.q.shape[2]
@@ -85,41 +123,24 @@ class Softmax:
         sinks = jnp.maximum(_load_rows(self.refs.sinks.at[self.head]) * LOG2_E, nothing[0])
         return Sums(acc, *lax.cond(split == 0, lambda: (sinks, _full(1)), lambda: nothing))
 
-    def fold(self, sums: Sums, q: Any, k: Ring, v: Ring, tile: jax.Array, later: Pieces | None) -> Sums:
-        """`q` already has the sign of the scale."""
-        products = _matmul(q, k.take(tile).transpose((1, 0)), meanwhile=self.turn)
+    def _fold(self, q: Any, k: Ring, v: Ring, tile: jax.Array, sums: Sums) -> Sums:
+        later = k.locate(tile + k.stages) if k.memory.ready is None else None
+        products = _matmul(q, k.take(tile).transpose((1, 0)), meanwhile=self._turn)
         k.release(tile, later)
-        scores, factor = self._score(products, tile)
+        scores, factor = scale_products(products, self.refs, self.options)
+        scores = self._mask(scores, tile)
         row_max = jnp.maximum(sums.row_max, scores.max(axis=1) * factor)
         decay = jnp.exp2(sums.row_max - row_max)
         weights = jnp.exp2(scores * factor - _per_row(row_max, scores))
         row_sum = sums.row_sum * decay + weights.sum(axis=1)
         weights, acc, values = weights.astype(q.dtype), sums.acc * _per_row(decay, sums.acc), v.take(tile)
-        self.turn()
+        self._turn()
         acc = _matmul(weights, values, acc)
         v.release(tile, later)
         return Sums(acc, row_max, row_sum)
 
-    def finish(self, sums: Sums) -> tuple[jax.Array, jax.Array]:
-        """The result and its log-sum-exp: zeros and NO_SCORE for a row that saw nothing."""
-        row_sum = jnp.maximum(sums.row_sum, _TINY)
-        gain = 1 if self.refs.kv_scales is None else self.refs.kv_scales[1]
-        return sums.acc * _per_row(gain / row_sum, sums.acc), sums.row_max + jnp.log(row_sum) * LOG2_E
-
     def _keys(self, tile: jax.Array) -> jax.Array:
         return iota((WGMMA_ROWS, self.span.tile_size), 1) + self.span.tile_start(tile)
-
-    def _score(self, products: jax.Array, tile: jax.Array) -> tuple[jax.Array, Any]:
-        """Masked scores, but for a positive factor. That costs nothing later, in a fused multiply-add."""
-        factor: Any = max(abs(self.options.scale), _TINY) * LOG2_E
-        if self.refs.kv_scales is not None:
-            factor *= self.refs.kv_scales[0]
-        if self.options.soft_cap is not None:
-            cap = self.options.soft_cap * LOG2_E
-            products, factor = jnp.tanh(products * (factor / cap)), cap
-        if self.refs.alibi_slopes is not None:
-            products, factor = products * factor, 1.0
-        return self._mask(products, tile), factor
 
     def _mask(self, scores: jax.Array, tile: jax.Array) -> jax.Array:
         refs, options, queries = self.refs, self.options, self.queries

@@ -10,6 +10,7 @@ from transom.pallas_kernels.call import Problem
 from transom.pallas_kernels.storage import value_dtype
 
 WGMMA_ROWS = 64
+MMA_ROWS = 8
 _MAX_SPLITS = 128
 _SHARED_MEMORY = 226 * 1024  # What Hopper gives a block, less the barriers.
 _FEW_ROWS = 512
@@ -48,7 +49,7 @@ def is_usable(problem: Problem, tiles: Tiles) -> bool:
     if isinstance(tiles, XlaTiles):
         return max(dataclasses.astuple(tiles)) <= 2**14
     per_key = tiles.stages * (problem.head_dim * problem.kv_dtype.itemsize + 4 * problem.scaled)
-    per_key += 2 * problem.head_dim * (problem.kv_dtype.itemsize == 1)
+    per_key += 2 * problem.head_dim * _widens(problem)
     rows = tiles.warpgroups * WGMMA_ROWS * row_width(problem.head_dim) * 2
     known = tiles.size in (64, 128) and tiles.splits <= _MAX_SPLITS and tiles.warpgroups <= (2 if problem.ragged else 1)
     return known and 2 * tiles.size * per_key + rows <= _SHARED_MEMORY
@@ -66,6 +67,16 @@ def tuning_key(backend: str, problem: Problem, device: Any) -> str:
     )
 
 
+def by_warp(ragged: bool, group: int) -> bool:
+    """Whether a block's queries are so few that each warp multiplies them alone, rather than a warpgroup as one."""
+    return not ragged and group <= MMA_ROWS
+
+
+def _widens(problem: Problem) -> bool:
+    """Whether 8-bit tiles need a 16-bit copy in shared memory."""
+    return problem.kv_dtype.itemsize == 1 and not by_warp(problem.ragged, problem.group)
+
+
 def row_width(head_dim: int) -> int:
     """Of a query in shared memory. TMA needs each row to begin at a multiple of 128 bytes."""
     return -(-head_dim // 64) * 64
@@ -79,10 +90,11 @@ def mosaic_tiles(problem: Problem, num_cores: int) -> MosaicTiles:
         blocks, tiles = -(-rows // (2 * WGMMA_ROWS)), MosaicTiles(128 if head_dim <= 128 else 64, 2, warpgroups=2)
         if blocks > lanes:
             return tiles
-    elif (blocks := max(problem.seqs, -(-rows // WGMMA_ROWS))) <= lanes or problem.kv_dtype.itemsize == 1:
-        tiles = MosaicTiles(*{64: (128, 3), 128: (128, 2), 256: (64, 3)}[head_dim])
+    elif (blocks := max(problem.seqs, -(-rows // WGMMA_ROWS))) <= lanes or _widens(problem):
+        stages = 2 if head_dim == 128 or by_warp(problem.ragged, problem.group) else 3
+        tiles = MosaicTiles(128 if head_dim <= 128 else 64, stages)
     else:  # Smaller blocks share a core and hide each other's waits.
-        tiles, lanes = MosaicTiles(128 if head_dim == 64 else 64, 2), 2 * lanes
+        tiles, lanes = MosaicTiles(128 if head_dim * problem.kv_dtype.itemsize <= 128 else 64, 2), 2 * lanes
     return dataclasses.replace(tiles, splits=min(lanes, blocks * -(-problem.max_keys // tiles.size), _MAX_SPLITS))
 
 

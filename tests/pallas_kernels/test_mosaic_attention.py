@@ -73,14 +73,27 @@ def test_a_sink_counts_once_however_many_splits_are_empty(kernel, execute, kv_dt
 
 
 @pytest.mark.parametrize("execute", EXECUTE)
-@pytest.mark.parametrize("size", [1e-9, 1e9])
-def test_fp8_keeps_the_range_of_bfloat16(kernel, execute, size):
-    """The kernel widens FP8 by way of float16."""
-    case = Case((9, 150), kv_heads=1, page_size=32, kv_dtype=FP8)
+@pytest.mark.parametrize("q_lens", [None, (1, 2)])
+@pytest.mark.parametrize(("dtype", "size"), [("bfloat16", 2.0**-30), ("bfloat16", 2.0**30), ("float16", 2.0**-9)])
+def test_fp8_scales_keep_the_range_of_the_queries_dtype(kernel, execute, q_lens, dtype, size):
+    case = Case((9, 600), q_lens, kv_heads=1, page_size=32, kv_dtype=FP8, dtype=dtype, scale=0.02)
     (q, k, v, *rows), keywords, (out, lse) = case.build()
-    size = 2.0 ** round(np.log2(size))
     k, v = (ScaledPages(pages.values, pages.scales * size) for pages in (k, v))
     case.check(execute(kernel(keywords), q / size, k, v, *rows), (out * size, lse))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("kv_dtype", [FP8, "int8"])
+def test_every_8_bit_number_is_widened_exactly(kernel, dtype, kv_dtype):
+    """A sequence has one key. Its result is that key's value, and its log-sum-exp one of that key's elements."""
+    numbers = np.nan_to_num(np.arange(256, dtype=np.uint8).view(kv_dtype).astype(np.float32))
+    vectors = np.stack([np.roll(numbers, shift)[:64] for shift in range(256)])
+    pages = jnp.array(np.repeat(vectors[:, None, None], 16, axis=2), kv_dtype)
+    q = jnp.tile(jnp.eye(8, 64, dtype=dtype), (256, 1, 1))
+    out, lse = kernel({"scale": 1.0})(q, pages, pages, jnp.arange(256)[:, None], jnp.ones(256, int))
+    np.testing.assert_array_equal(np.asarray(out, np.float32), np.repeat(vectors[:, None], 8, axis=1))
+    np.testing.assert_allclose(lse, vectors[:, :8], rtol=1e-5, atol=1e-6)
 
 
 @pytest.mark.parametrize("execute", EXECUTE)
@@ -92,9 +105,9 @@ def test_a_scale_need_not_be_positive(kernel, execute, scale):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("page_size", [16, 128])
-def test_repeated_runs_of_a_full_card_agree_to_the_bit(kernel, page_size):
-    case = Case(tuple(range(1, 1200, 9)), kv_heads=4, group=2, head_dim=128, page_size=page_size, window=900)
+@pytest.mark.parametrize("pages", [{"page_size": 16}, {"page_size": 128}, {"page_size": 32, "kv_dtype": "int8"}])
+def test_repeated_runs_of_a_full_card_agree_to_the_bit(kernel, pages):
+    case = Case(tuple(range(1, 1200, 9)), kv_heads=4, group=2, head_dim=128, window=900, **pages)
     arrays, keywords, expected = case.build()
     attend = kernel(keywords, size=64, stages=3, splits=1)
     first = attend(*arrays)
