@@ -163,8 +163,7 @@ class BlockTable:
         slots = jnp.arange(len(needed), dtype=jnp.int32)[:, None]
         new_rows, sources, targets = [], [], []
         for rows, (begin, end), shared_page in zip(self._rows, spans, shared_pages, strict=True):
-            # A row gains few pages at a time, so the rest of a wide table is not touched.
-            nth = _columns(rows[:, : -(-self.max_uncommitted // self.page_size) + 1])
+            nth = self._few_columns(rows)
             column = jnp.where(fits[:, None] & (nth < (end - begin)[:, None]), begin[:, None] + nth, rows.shape[1])
             new_rows.append(rows.at[slots, column].set(free_pages[next_free[:, None] + nth], mode="drop"))
             copied = fits & (shared_page != _NO_PAGE)
@@ -196,7 +195,13 @@ class BlockTable:
 
     def rewind(self, num_tokens: ArrayLike) -> "BlockTable":
         """Takes back up to `num_tokens` uncommitted tokens, and the pages that only they needed."""
-        return dataclasses.replace(self, lengths=self.lengths - self._at_most_uncommitted(num_tokens))._trim()
+        table = dataclasses.replace(self, lengths=self.lengths - self._at_most_uncommitted(num_tokens))
+        slots, new_rows = jnp.arange(len(self.lengths), dtype=jnp.int32)[:, None], []
+        for group, rows in enumerate(self._rows):
+            gone = slots, table._num_held(group)[:, None] + self._few_columns(rows)
+            table = table.drop(rows.at[gone].get(mode="fill", fill_value=_NO_PAGE))
+            new_rows.append(rows.at[gone].set(_NO_PAGE, mode="drop"))
+        return dataclasses.replace(table, _rows=tuple(new_rows))
 
     def release(self, mask: ArrayLike) -> "BlockTable":
         """Empties the slots where the boolean `mask` is true."""
@@ -268,6 +273,10 @@ class BlockTable:
             table = table.drop(jnp.where(keep, _NO_PAGE, rows))
             new_rows.append(jnp.where(keep, rows, _NO_PAGE))
         return dataclasses.replace(table, _rows=tuple(new_rows))
+
+    def _few_columns(self, rows: jax.Array) -> jax.Array:
+        """As many as a row can gain or take back at a time, so that the rest of a wide table is not touched."""
+        return _columns(rows[:, : -(-self.max_uncommitted // self.page_size) + 1])
 
     def _num_departed(self, group: int) -> jax.Array:
         """How many pages have left each row. It follows the committed length, so a rewind needs none of them."""

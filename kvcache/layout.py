@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -18,6 +19,9 @@ class Reach(NamedTuple):
 
     window: int | None
     sink_tokens: int = 0
+
+    def covers(self, window: int | None) -> bool:
+        return self.window is None or (window is not None and window <= self.window)
 
     def sink_pages(self, page_size: int) -> int:
         return -(-self.sink_tokens // page_size)
@@ -45,6 +49,8 @@ class KVLayout:
 
     Layers of one reach form groups of up to `num_pairs`, and a group's j-th layer uses pair j. Any
     page can thus serve any group, and no split between windows is fixed in advance.
+
+    A `guest`, such as a draft model, has further pairs of its own geometry, and shares the groups and page ids.
     """
 
     page_size: int
@@ -54,6 +60,7 @@ class KVLayout:
     num_pairs: int
     groups: tuple[Reach, ...]
     places: tuple[tuple[int, int], ...]  # The group and the pair of each layer.
+    guest: "KVLayout | None" = None
 
     @classmethod
     def plan(
@@ -79,6 +86,19 @@ class KVLayout:
             places=tuple(places),
         )
 
+    def hosting(self, windows: Sequence[int | None], *, kv_heads: int, head_dim: int) -> "KVLayout":
+        """With a guest whose layers have `windows`. Where no group keeps that many keys, a layer sees fewer."""
+        lengths = [reach.window or math.inf for reach in self.groups]
+        used, places = [0] * len(self.groups), {}
+        for layer in sorted(range(len(windows)), key=lambda layer: -(windows[layer] or math.inf)):
+            needed = min(windows[layer] or math.inf, max(lengths))
+            group = min((group for group, length in enumerate(lengths) if length >= needed), key=used.__getitem__)
+            places[layer] = group, self.num_pairs + used[group]
+            used[group] += 1
+        ordered = tuple(places[layer] for layer in range(len(windows)))
+        guest = dataclasses.replace(self, kv_heads=kv_heads, head_dim=head_dim, num_pairs=max(used), places=ordered)
+        return dataclasses.replace(self, guest=guest)
+
     @property
     def scaled(self) -> bool:
         return self.dtype in LARGEST
@@ -87,7 +107,8 @@ class KVLayout:
     def page_bytes(self) -> int:
         """What one page id costs across all pairs."""
         vector = self.head_dim * self.dtype.itemsize + self.scaled * SCALE_DTYPE.itemsize
-        return 2 * self.num_pairs * self.kv_heads * self.page_size * vector
+        own = 2 * self.num_pairs * self.kv_heads * self.page_size * vector
+        return own + (self.guest.page_bytes if self.guest else 0)
 
     @property
     def table_options(self) -> dict[str, Any]:

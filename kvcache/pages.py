@@ -137,3 +137,18 @@ def copy_pages(k_pages: PagesT, v_pages: PagesT, sources: jax.Array, targets: ja
     """Copies page `sources[i]` to page `targets[i]`, except where the target is negative."""
     targets = jnp.where(targets < 0, k_pages.shape[0], targets)
     return jax.tree.map(lambda array: array.at[targets].set(array[sources], mode="drop"), (k_pages, v_pages))
+
+
+def move_tokens(pages: PagesT, page_table: jax.Array, sources: jax.Array, targets: jax.Array) -> PagesT:
+    """Within each sequence, copies what its places `sources` hold to `targets`, except where the target is negative.
+
+    Both are `[seqs, count]`. All are read before any is written.
+    """
+    num_pages, kv_heads, page_size, _ = pages.shape
+
+    def index(places: jax.Array) -> tuple[jax.Array, ...]:
+        page = jnp.take_along_axis(page_table, places // page_size, axis=1, fill_value=-1)
+        page = jnp.where((places >= 0) & (page >= 0), page, num_pages)
+        return page[..., None], jnp.arange(kv_heads, dtype=jnp.int32)[None, None], places[..., None] % page_size
+
+    return jax.tree.map(lambda array: array.at[index(targets)].set(array[index(sources)], mode="drop"), pages)

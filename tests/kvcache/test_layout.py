@@ -77,3 +77,20 @@ def test_gemma_3_27b_holds_over_five_times_the_sequences_with_per_window_pages()
     budget = 10 * full.sequence_pages(length + 1, 1) * full.page_bytes
     assert sequences_that_fit(full, budget, length) == 10
     assert sequences_that_fit(mixed, budget, length) >= 51
+
+
+@pytest.mark.parametrize(
+    ("own", "guest", "pairs", "windows"),
+    [
+        ([None] * 3, [None, 4], 2, [None, None]),
+        ([8, 8, None], [4, 8, 9], 1, [8, 8, None]),
+        ([8, 8, None], [None, None, 4], 2, [None, None, 8]),
+        ([8, 4], [None, 2], 1, [8, 4]),
+    ],
+)
+def test_a_guests_layers_join_groups_that_keep_their_keys(own, guest, pairs, windows):
+    host = KVLayout.plan(list(map(Reach, own)), page_size=4, kv_heads=2, head_dim=8, dtype=np.float32)
+    layout = host.hosting(guest, kv_heads=1, head_dim=4)
+    assert [layout.groups[group].window for group, _ in layout.guest.places] == windows
+    assert len({*layout.places, *layout.guest.places}) == len(own) + len(guest)
+    assert layout.page_bytes == host.page_bytes + pairs * 2 * 4 * 4 * 4
