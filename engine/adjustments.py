@@ -1,5 +1,7 @@
 """Logit biases, penalties and `min_tokens`: the settings that need a number for every token of the vocabulary."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -35,8 +37,18 @@ class Adjustments(NamedTuple):
     def after(self, slots: jax.Array, tokens: jax.Array, counted: jax.Array) -> "Adjustments":
         return self._replace(history=self.history.at[slots, tokens].add(_SAMPLED * counted, mode="drop"))
 
-    def apply(self, logits: jax.Array, *, slots: jax.Array, lengths: jax.Array, settings: Settings) -> jax.Array:
+    def applied_to(
+        self, slots: jax.Array, lengths: jax.Array, settings: Settings, drafts: jax.Array | None = None
+    ) -> Callable[[jax.Array], jax.Array]:
+        """What adjusts these rows' logits. `drafts`, `[rows, n]` with -1 for none, count as part of the answer."""
+        return functools.partial(self._apply, slots=slots, lengths=lengths, settings=settings, drafts=drafts)
+
+    def _apply(
+        self, logits: jax.Array, *, slots: jax.Array, lengths: jax.Array, settings: Settings, drafts: jax.Array | None
+    ) -> jax.Array:
         history, bias = (rows.at[slots].get(mode="clip") for rows in self)
+        if drafts is not None:
+            history = history.at[jnp.arange(len(slots))[:, None], drafts].add(_SAMPLED * (drafts >= 0))
         each = Settings._make(column[:, None] for column in settings)
         x = logits + bias
         repeated = jnp.where(x > 0, x / each.repetition_penalty, x * each.repetition_penalty)

@@ -7,7 +7,7 @@ import logging
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,8 +27,10 @@ from transom.engine.cli_flags import (
     RESULT_FLAGS,
     SAMPLING_FLAGS,
     SIZE_FLAGS,
+    SPECULATIVE_FLAGS,
     Parser,
     given,
+    given_proposer,
 )
 from transom.engine.outputs import NOT_FINITE
 from transom.models.loading import Checkpoint
@@ -42,13 +44,23 @@ _TUNING = {"page_size", "max_num_seqs", "max_num_batched_tokens", "kv_cache_memo
 _TUNING |= {"enable_prefix_caching", "attention_backend"}
 
 
-def _open_llm(args: argparse.Namespace) -> tuple[transom.LLM, transom.SamplingParams]:
+@contextlib.contextmanager
+def _open_llm(args: argparse.Namespace) -> Iterator[tuple[transom.LLM, transom.SamplingParams]]:
     overrides = given(args, SAMPLING_FLAGS | RESULT_FLAGS)
     transom.SamplingParams(**overrides)  # Refuses a bad value before the model loads.
-    llm = transom.LLM(args.model, **given(args, ENGINE_FLAGS))
-    defaults = llm.get_default_sampling_params()
-    overrides.setdefault("max_tokens", max(defaults.max_tokens or DEFAULT_MAX_TOKENS, overrides.get("min_tokens", 0)))
-    return llm, dataclasses.replace(defaults, **overrides)
+    with transom.LLM(args.model, **given(args, ENGINE_FLAGS), speculative=given_proposer(args)) as llm:
+        defaults = llm.get_default_sampling_params()
+        most = max(defaults.max_tokens or DEFAULT_MAX_TOKENS, overrides.get("min_tokens", 0))
+        overrides.setdefault("max_tokens", most)
+        yield llm, dataclasses.replace(defaults, **overrides)
+        if "speculative" in args:
+            _report_acceptance(llm.stats())
+
+
+def _report_acceptance(stats: dict[str, Any]) -> None:
+    accepted, drafted, rounds = (stats[name] for name in ("accepted_tokens", "drafted_tokens", "draft_rounds"))
+    rates = f" ({accepted / drafted:.0%}), {1 + accepted / rounds:.2f} tokens a round" if drafted else ""
+    print(f"Accepted {accepted} of {drafted} drafted tokens{rates}", file=sys.stderr)
 
 
 def _print_answers(llm: transom.LLM, prompt: Any, params: transom.SamplingParams) -> str:
@@ -78,8 +90,7 @@ def _generate(args: argparse.Namespace) -> None:
             raise ValueError(f"standard input is not UTF-8 (at byte {error.start})") from None
     if not prompt:
         raise ValueError("the prompt is empty: give it as an argument or on standard input")
-    llm, params = _open_llm(args)
-    with llm:
+    with _open_llm(args) as (llm, params):
         _print_answers(llm, [{"role": "user", "content": prompt}] if args.chat else prompt, params)
 
 
@@ -94,19 +105,18 @@ def _generate_file(args: argparse.Namespace) -> None:
     with OutputFile.open(args.output, source, settings, resume=args.resume) as output:
         if source.lines.keys() - output.failed.keys():
             args.max_model_len = output.max_model_len or flags.get("max_model_len")
-            llm, params = _open_llm(args)
-            output.max_model_len = llm.stats()["max_model_len"]
-            with llm:  # Enough lines are under way to refill every slot, and few enough for any file.
+            with _open_llm(args) as (llm, params):
+                output.max_model_len = llm.stats()["max_model_len"]
+                # Enough lines are under way to refill every slot, and few enough for any file.
                 run_batch(llm, source, output, params, chat=args.chat, in_flight=4 * flags.get("max_num_seqs", 256))
     if failed := sum(output.failed.values()):
         raise ValueError(f'{failed} of {len(source.lines)} lines failed: see "error" in {args.output}')
 
 
 def _chat(args: argparse.Namespace) -> None:
-    llm, params = _open_llm(args)
     start = [{"role": "system", "content": args.system}] if args.system else []
     messages, interactive = start, sys.stdin.isatty()
-    with llm:
+    with _open_llm(args) as (llm, params):
         llm.get_tokenizer().apply_chat_template(
             [*start, {"role": "user", "content": "?"}]
         )  # Fails before anyone types.
@@ -160,6 +170,7 @@ def _parser() -> Parser:
         command.add_argument("--model", default=DEFAULT_MODEL, help="hub id or folder; default: %(default)s")
         command.add_flags("sampling", SAMPLING_FLAGS)
         command.add_flags("engine", ENGINE_FLAGS)
+        command.add_flags("speculation", SPECULATIVE_FLAGS)
 
     convert = commands.add_parser("convert", help="save a checkpoint in Transom's orbax format")
     convert.set_defaults(run=_convert)

@@ -67,7 +67,7 @@ def tune(args: argparse.Namespace) -> None:
 
 def _problems(model: CausalLM, plan: AttentionPlan, buckets: list[Bucket]) -> list[Problem]:
     """What the steps of an engine ask of `paged_attention`, each once."""
-    found, base = [], decode_problem(model, plan.layout)
+    found, base = [], decode_problem(model.dtype, model.attention_specs, plan.layout)
     for bucket in buckets:
         ragged = not bucket.decode_steps
         for (window, _), width in zip(plan.layout.groups, bucket.widths, strict=True):

@@ -4,7 +4,13 @@ import argparse
 from typing import Any, NoReturn
 
 from transom.engine.attention_plan import KV_DTYPES
+from transom.engine.checks import check_int
 from transom.engine.sampling import LOGPROBS_MODES
+from transom.engine.speculative.draft_model import DraftModel
+from transom.engine.speculative.eagle3 import Eagle3
+from transom.engine.speculative.medusa import Medusa
+from transom.engine.speculative.ngram import NGram
+from transom.engine.speculative.proposer import MAX_DRAFTS, Proposer
 from transom.models.loading import LOAD_FORMATS
 from transom.models.weights import DTYPES
 from transom.pallas_kernels.dispatch import BACKENDS
@@ -47,6 +53,10 @@ ENGINE_FLAGS |= {
     "enable_prefix_caching": {"action": argparse.BooleanOptionalAction, "help": "reuse the pages of earlier prompts"},
     "logprobs_mode": {"choices": LOGPROBS_MODES, "help": "report the model's distribution, or the sampled one"},
 }
+SPECULATIVE_FLAGS: Flags = {
+    "speculative": {"metavar": "KIND[:SOURCE]", "help": "ngram, draft:SOURCE, medusa:SOURCE or eagle3:SOURCE"},
+    "num_speculative_tokens": {"type": int, "help": "drafts in a round; default: 4, or a tree of 15 for medusa"},
+}
 SAMPLING_FLAGS: Flags = {
     "temperature": {"type": float, "help": "0 is greedy; default: from generation_config.json"},
     "top_k": {"type": int, "help": "keep this many of the likeliest tokens"},
@@ -87,3 +97,21 @@ class Parser(argparse.ArgumentParser):
 
 def given(args: argparse.Namespace, flags: Flags) -> dict[str, Any]:
     return {name: getattr(args, name) for name in flags if name in args}
+
+
+def given_proposer(args: argparse.Namespace) -> Proposer | None:
+    sizes = []
+    if "num_speculative_tokens" in args:
+        sizes = [check_int("--num-speculative-tokens", args.num_speculative_tokens, 1, MAX_DRAFTS)]
+    if "speculative" not in args:
+        if sizes:
+            raise ValueError("--num-speculative-tokens needs --speculative")
+        return None
+    kind, _, source = args.speculative.partition(":")
+    if kind == "ngram" and not source:
+        return NGram(*sizes)
+    if kind == "medusa" and source:
+        return Medusa(source, *([[0] * size] for size in sizes))
+    if kind in ("draft", "eagle3") and source:
+        return (DraftModel if kind == "draft" else Eagle3)(source, *sizes)
+    raise ValueError(f"--speculative must be {SPECULATIVE_FLAGS['speculative']['help']}, got {args.speculative!r}")

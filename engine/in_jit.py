@@ -16,8 +16,12 @@ from transom.engine.attention_plan import plan_attention
 from transom.engine.checks import check_int, check_token_ids
 from transom.engine.sampling import Samples, Settings, is_processed
 from transom.engine.sampling_params import SamplingParams
+from transom.engine.speculative.proposer import Proposer, bind_proposer
+from transom.engine.speculative.tracking import DraftState, tracked_step
+from transom.engine.speculative.tree import Tree
+from transom.engine.speculative.verifier import run_round
 from transom.engine.step import Cache, DecodeState, StepConfig, allocate_cache, step
-from transom.engine.step_input import StepInput
+from transom.engine.step_input import FROM_STATE, StepInput, bounds
 from transom.kvcache import BlockTable
 from transom.models import CausalLM
 from transom.models.files import SideFiles
@@ -34,6 +38,13 @@ class Generation(NamedTuple):
     tokens: jax.Array  # [batch, max_new_tokens] int32
     logprobs: jax.Array  # [batch, max_new_tokens] float32
     lengths: jax.Array  # [batch] int32
+
+
+class _Carry(NamedTuple):
+    cache: Cache
+    table: BlockTable
+    state: DecodeState
+    out: Generation
 
 
 def generate(
@@ -54,6 +65,7 @@ def generate(
     attention_backend: str = "auto",
     attention_window: int | None = None,
     sink_tokens: int = 0,
+    speculative: Proposer | None = None,
 ) -> Generation:
     """Continues each row of `tokens`, with no call to the host. It works inside `jax.jit`, and has no gradient.
 
@@ -78,9 +90,11 @@ def generate(
         attention_backend: As for `LLM`.
         attention_window: As for `LLM`. It can lift the model's `max_len`.
         sink_tokens: As for `LLM`.
+        speculative: As for `LLM`, but it never backs off.
     """
     if not isinstance(model, CausalLM):
         raise ValueError(f"model must come from transom.load, got {type(model).__name__}")
+    proposer = bind_proposer(speculative, model)
     plan = plan_attention(
         model,
         dispatch.default_device(),
@@ -89,6 +103,7 @@ def generate(
         attention_backend=attention_backend,
         attention_window=attention_window,
         sink_tokens=sink_tokens,
+        guest=proposer._attention_specs if proposer else (),
     )
     tokens, lengths = _check_prompts(tokens, lengths, model.vocab_size, plan.max_len(model))
     given: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
@@ -98,12 +113,14 @@ def generate(
         raise ValueError("sampling needs a key: pass one, or temperature=0")
     stop_ids = set(check_token_ids(params.stop_token_ids or (), model.vocab_size))
     return _generate(
-        lax.stop_gradient(model),
+        *lax.stop_gradient((model, proposer)),
         tokens,
         lengths,
         jax.random.bits(jax.random.key(0) if key is None else key, (len(tokens), 2), jnp.uint32),
         lax.stop_gradient(Settings(**columns)),
-        config=StepConfig(attention=plan, processed=is_processed(logprobs_mode)),
+        config=StepConfig(
+            attention=plan, processed=is_processed(logprobs_mode), taps=tuple(proposer.taps) if proposer else ()
+        ),
         max_new_tokens=check_int("max_new_tokens", max_new_tokens, 1, 2**30),
         stop_ids=tuple(sorted(stop_ids if ignore_eos else stop_ids | _eos_ids(model.side_files))),
     )
@@ -146,6 +163,7 @@ def _check_prompts(tokens: Any, lengths: Any, vocab_size: int, max_len: int) -> 
 @functools.partial(jax.jit, static_argnames=("config", "max_new_tokens", "stop_ids"))
 def _generate(
     model: CausalLM,
+    proposer: Proposer | None,
     tokens: jax.Array,
     lengths: jax.Array,
     keys: jax.Array,
@@ -162,61 +180,67 @@ def _generate(
     tokens = jnp.where(tokens < 0, model.vocab_size, tokens)  # Still a bad id, and not taken for FROM_STATE.
     # Prompts go in chunks, so that a sliding layer never needs pages for a whole one.
     chunk = min(width, max(_PREFILL_TOKENS // batch, _MIN_CHUNK))
-    num_pages = batch * layout.sequence_pages(max_len, chunk)
+    nodes = Tree(tuple(proposer.parents) if proposer else ()).nodes
+    room, uncommitted = max_len + nodes - 1, max(chunk, nodes)  # The last round's drafts reach past the answer.
+    num_pages = batch * layout.sequence_pages(room, uncommitted)
     table = BlockTable.create(
-        num_pages=num_pages, num_slots=batch, max_len=max_len, max_uncommitted=chunk, **layout.table_options
+        num_pages=num_pages, num_slots=batch, max_len=room, max_uncommitted=uncommitted, **layout.table_options
     )
     cache = allocate_cache(layout, num_pages, dispatch.default_device().platform)
+    state = DecodeState(rows, None, proposer and DraftState.of_prompts(model, proposer, tokens, lengths, max_len))
     matrix = jnp.stack([jnp.broadcast_to(jnp.asarray(column, jnp.float32), batch) for column in settings])
+    wanted = jnp.where(lengths > 0, jnp.minimum(max_new_tokens, max_len - lengths), 0)
 
-    def feed(
-        cache: Cache, table: BlockTable, ids: jax.Array, counts: jax.Array, decode: bool
-    ) -> tuple[Cache, BlockTable, Samples]:
+    def reserve(table: BlockTable, ids: jax.Array, counts: jax.Array) -> tuple[BlockTable, StepInput]:
         table, _ = table.reserve(counts)  # The pool has room for every row's worst case.
         groups = range(len(layout.groups))
-        inputs = StepInput(
+        return table, StepInput(
             tokens=ids,
-            cu_q_lens=_bounds(counts),
-            slots=rows,
+            cu_q_lens=bounds(counts),
+            slots=jnp.where(counts > 0, rows, batch),
             lengths=jnp.where(counts > 0, table.lengths, 0),
-            counted=None,
+            following=jnp.where(table.lengths < lengths, tokens[rows, table.lengths], FROM_STATE),
             settings=matrix,
             keys=keys,
             kv_lens=[jnp.where(counts > 0, table.kv_lens(group), 0) for group in groups],
             page_tables=[table.page_table(group) for group in groups],
         )
-        cache, _, output = step(model, cache, DecodeState(rows, None), inputs, config=config, decode=decode)
-        return cache, table.commit(counts), output.samples
 
-    def write(out: Generation, samples: Samples, where: jax.Array) -> Generation:
-        at = rows, jnp.where(where, out.lengths, max_new_tokens)
-        new = out.tokens.at[at].set(samples.tokens, mode="drop"), out.logprobs.at[at].set(samples.logprobs, mode="drop")
-        return Generation(*new, out.lengths + where.astype(jnp.int32))
+    def ends(token: jax.Array, logprob: jax.Array) -> jax.Array:
+        return jnp.isin(token, jnp.array(stop_ids, jnp.int32)) | jnp.isnan(logprob)
 
-    def prefill(carry: tuple[Cache, BlockTable, Generation]) -> tuple[Cache, BlockTable, Generation]:
-        cache, table, out = carry
+    def write(out: Generation, samples: Samples, counts: jax.Array) -> Generation:
+        """Appends up to `counts` of each row's samples, as far as the one that ends it."""
+        ids, logprobs = samples.tokens.reshape(batch, -1), samples.logprobs.reshape(batch, -1)
+        nth, last = jnp.arange(ids.shape[1], dtype=jnp.int32)[None], ends(ids, logprobs)
+        kept = (nth < jnp.minimum(counts, wanted - out.lengths)[:, None]) & (jnp.cumsum(last, axis=1) == last)
+        at = rows[:, None], jnp.where(kept, out.lengths[:, None] + nth, max_new_tokens)
+        new = out.tokens.at[at].set(ids, mode="drop"), out.logprobs.at[at].set(logprobs, mode="drop")
+        return Generation(*new, out.lengths + kept.sum(axis=1, dtype=jnp.int32))
+
+    def prefill(carry: _Carry) -> _Carry:
+        cache, table, state, out = carry
         counts = jnp.minimum(lengths - table.lengths, chunk)
-        seq, position = token_positions(batch * chunk, table.lengths + counts, _bounds(counts))
-        cache, table, samples = feed(cache, table, jnp.where(position < 0, 0, tokens[seq, position]), counts, False)
-        return cache, table, write(out, samples, (counts > 0) & (table.lengths == lengths))
+        seq, position = token_positions(batch * chunk, table.lengths + counts, bounds(counts))
+        table, inputs = reserve(table, jnp.where(position < 0, 0, tokens[seq, position]), counts)
+        cache, state, output = tracked_step(model, proposer, cache, state, inputs, config=config)
+        out = write(out, output.samples, (counts > 0) & (table.lengths == lengths))
+        return _Carry(cache, table.commit(counts), state, out)
 
-    def latest(out: Generation) -> tuple[jax.Array, jax.Array]:
-        """Each row's last token, and whether the row goes on."""
-        token, logprob = out.tokens[rows, out.lengths - 1], out.logprobs[rows, out.lengths - 1]
-        stopped = jnp.isin(token, jnp.array(stop_ids, jnp.int32)) | jnp.isnan(logprob)
-        return token, ~stopped & (lengths > 0) & (out.lengths < max_new_tokens) & (lengths + out.lengths < max_len)
+    def goes_on(out: Generation) -> jax.Array:
+        return ~ends(out.tokens[rows, out.lengths - 1], out.logprobs[rows, out.lengths - 1]) & (out.lengths < wanted)
 
-    def decode(carry: tuple[Cache, BlockTable, Generation]) -> tuple[Cache, BlockTable, Generation]:
-        cache, table, out = carry
-        token, live = latest(out)
-        cache, table, samples = feed(cache, table, token, live.astype(jnp.int32), True)
-        return cache, table, write(out, samples, live)
+    def decode(carry: _Carry) -> _Carry:
+        cache, table, state, out = carry
+        counts = goes_on(out).astype(jnp.int32)
+        table, inputs = reserve(table, state.last_tokens, counts * nodes)
+        if proposer is None:
+            cache, state, (samples, *_) = step(model, cache, state, inputs, config=config, decode=True)
+            return _Carry(cache, table.commit(counts), state, write(out, samples, counts))
+        cache, state, (samples, counts, _) = run_round(model, proposer, cache, state, inputs, config=config)
+        return _Carry(cache, table.commit(counts).rewind(nodes), state, write(out, samples, counts))
 
     shape = batch, max_new_tokens
     out = Generation(jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.float32), jnp.zeros(batch, jnp.int32))
-    carry = lax.while_loop(lambda carry: (carry[1].lengths < lengths).any(), prefill, (cache, table, out))
-    return lax.while_loop(lambda carry: latest(carry[2])[1].any(), decode, carry)[2]
-
-
-def _bounds(counts: jax.Array) -> jax.Array:
-    return jnp.cumulative_sum(counts, include_initial=True)
+    carry = lax.while_loop(lambda now: (now.table.lengths < lengths).any(), prefill, _Carry(cache, table, state, out))
+    return lax.while_loop(lambda now: goes_on(now.out).any(), decode, carry).out

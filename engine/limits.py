@@ -4,9 +4,10 @@ import bisect
 import dataclasses
 import logging
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from transom.engine.checks import check_float, check_int
+from transom.engine.speculative.tree import Tree
 from transom.kvcache.layout import KVLayout
 
 logger = logging.getLogger("transom")
@@ -14,7 +15,19 @@ logger = logging.getLogger("transom")
 _CPU_POOL_BYTES = 2**30
 # A call costs the host about a millisecond, which matters beside a GPU's step and not beside a CPU's.
 _DECODE_STEPS = {"cpu": 1, "gpu": 8}
+_ROUNDS = {"cpu": 1, "gpu": 2}
+_STEPS_BESIDE_DRAFT_LAYERS = 4  # At least. Those layers cost a pass for each call, also while no drafts are made.
 _WORKSPACE_MARGIN = 1.25  # For the allocator's fragments, and for smaller steps that XLA plans differently.
+
+
+class Rounds(NamedTuple):
+    """The sizes of a call that speculates."""
+
+    per_call: int
+    gain: int  # The most tokens that it adds to a sequence.
+    scratch: int  # Places after those, which a tree's other branches need during a round.
+    max_seqs: int
+    back_off: bool
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -24,11 +37,23 @@ class Limits:
     max_num_batched_tokens: int
     num_pages: int
     decode_steps: int  # In one call, when nothing waits.
+    rounds: Rounds | None = None
 
     @property
     def max_uncommitted(self) -> int:
         """One chunk in the step that is not read yet, and one in the step launched behind it."""
         return 2 * self.max_num_batched_tokens
+
+    def speculating(self, tree: Tree, platform: str, *, back_off: bool, own_layers: bool) -> "Limits":
+        budget = self.max_num_batched_tokens
+        if tree.nodes > budget:
+            raise ValueError(
+                f"{tree.nodes - 1} drafts need max_num_batched_tokens of at least {tree.nodes}, got {budget}"
+            )
+        count, most = min(_ROUNDS.get(platform, 1), budget // tree.nodes), min(self.max_num_seqs, budget // tree.nodes)
+        rounds = Rounds(count, count * tree.longest, tree.nodes - tree.longest, most, back_off)
+        steps = max(self.decode_steps, min(_STEPS_BESIDE_DRAFT_LAYERS, budget) * own_layers)
+        return dataclasses.replace(self, rounds=rounds, decode_steps=steps)
 
 
 def requested_limits(
@@ -67,11 +92,14 @@ def plan_limits(
     max_num_batched_tokens: int | None,
     kv_cache_memory_bytes: int | None,
     gpu_memory_utilization: float,
+    tree: Tree | None = None,
+    back_off: bool = True,
 ) -> Limits:
     """Fills in the options that are None. Any sequence within the resulting limits fits in the pool alone.
 
     `model_len` is the model's own limit, and `pending_weight_bytes` what is still to be loaded onto `device`.
     `working_bytes` gives what the engine keeps besides weights and pages, and what a step needs while it runs.
+    `tree` and `back_off` are a proposer's.
     """
     utilization = check_float("gpu_memory_utilization", gpu_memory_utilization, 0, 1)
     limits = requested_limits(
@@ -81,6 +109,8 @@ def plan_limits(
         max_num_seqs=max_num_seqs,
         max_num_batched_tokens=max_num_batched_tokens,
     )
+    if tree is not None:
+        limits = limits.speculating(tree, device.platform, back_off=back_off, own_layers=layout.guest is not None)
 
     def sequence_bytes(length: int) -> int:
         return layout.sequence_pages(length, limits.max_uncommitted) * layout.page_bytes

@@ -26,6 +26,8 @@ from transom.engine.runner import Runner
 from transom.engine.sampling import is_processed
 from transom.engine.sampling_params import SamplingParams
 from transom.engine.scheduler import Scheduler
+from transom.engine.speculative.proposer import Proposer, bind_proposer
+from transom.engine.speculative.tree import Tree
 from transom.engine.step import StepConfig
 from transom.engine.tokenizer import Tokenizer
 from transom.models import CausalLM, save
@@ -62,6 +64,7 @@ class LLM:
         attention_window: Lets no layer see more than this many of the latest tokens. A sequence's pages
             then stop growing, and it may pass the model's limit.
         sink_tokens: How many of the first tokens stay in view besides, as in StreamingLLM.
+        speculative: A proposer, such as `NGram()`, whose guesses the model checks several at a time.
         logprobs_mode: `"raw_logprobs"` reports the model's distribution, and `"processed_logprobs"` the
             one that was sampled.
         seed: Makes the draws of requests that have no seed of their own repeatable.
@@ -87,6 +90,7 @@ class LLM:
         attention_backend: str = "auto",
         attention_window: int | None = None,
         sink_tokens: int = 0,
+        speculative: Proposer | None = None,
         logprobs_mode: str = "raw_logprobs",
         seed: int | None = None,
         load_format: str = "auto",
@@ -95,13 +99,15 @@ class LLM:
         prefix_caching = check_flag("enable_prefix_caching", enable_prefix_caching)
         processed = is_processed(logprobs_mode)
         enable_compile_cache()
-        # Everything that can be refused is settled before the weights are read.
+        # Everything that can be refused is settled before the model's weights are read.
         source = model_source.open_model(
             model, tokenizer=tokenizer, config=config, revision=revision, dtype=dtype, load_format=load_format
         )
         self._files, self._shapes = source.model.side_files, model_source.weight_shapes(source.model)
         text_codec = generation_config.open_tokenizer(self._files)
         eos_ids = generation_config.eos_token_ids(self._files, text_codec)
+        with jax.set_mesh(None), jax.default_device(source.device):
+            proposer = bind_proposer(speculative, source.model)
         self._attention = plan_attention(
             source.model,
             source.device,
@@ -110,20 +116,26 @@ class LLM:
             attention_backend=attention_backend,
             attention_window=attention_window,
             sink_tokens=sink_tokens,
+            guest=proposer._attention_specs if proposer else (),
         )
         self._layout = self._attention.layout
-        step_config = StepConfig(attention=self._attention, processed=processed)
+        step_config = StepConfig(
+            attention=self._attention, processed=processed, taps=tuple(proposer.taps) if proposer else ()
+        )
+        shapes = programs.Modules(source.model, proposer)
         self._limits = plan_limits(
             self._layout,
             source.device,
             model_len=self._attention.max_len(source.model),
             pending_weight_bytes=source.pending_bytes,
-            working_bytes=functools.partial(programs.working_bytes, source.model, step_config, source.device),
+            working_bytes=functools.partial(programs.working_bytes, shapes, step_config, source.device),
             max_model_len=max_model_len,
             max_num_seqs=max_num_seqs,
             max_num_batched_tokens=max_num_batched_tokens,
             kv_cache_memory_bytes=kv_cache_memory_bytes,
             gpu_memory_utilization=gpu_memory_utilization,
+            tree=Tree(tuple(proposer.parents)) if proposer else None,
+            back_off=proposer is None or proposer.back_off,
         )
         self._intake = Intake(
             text_codec,
@@ -135,7 +147,7 @@ class LLM:
         )
         self._default_params: SamplingParams | None = None
         with jax.set_mesh(None):  # The caller's mesh would become part of the engine's arrays.
-            loaded = source.load()
+            loaded = programs.Modules(source.load(), proposer)
         # Away from the caller's JAX settings, as when the loop makes the pool again after `sleep`.
         with concurrent.futures.ThreadPoolExecutor(1) as thread:
             self._scheduler = thread.submit(Scheduler, self._layout, self._limits).result()
@@ -214,6 +226,8 @@ class LLM:
         use_tqdm: bool = True,
     ) -> list[RequestOutput]:
         """Each result has `beam_width` outputs, best first by log-probability over `length ** length_penalty`."""
+        if self._limits.rounds:
+            raise ValueError("beam search does not work with speculation: use an LLM without speculative=")
         intake, params = self._intake, SamplingParams(max_tokens=max_tokens, ignore_eos=ignore_eos)
         settings = intake.check_beam_settings(beam_width, length_penalty)
         jobs = _each(
@@ -260,6 +274,7 @@ class LLM:
 
     def stats(self) -> dict[str, Any]:
         """Settings as they were resolved, and counts since the start."""
+        backoff = self._scheduler.backoff
         return {
             "attention_backend": self._attention.choice.backend,
             "attention_backend_reason": self._attention.choice.reason,
@@ -269,8 +284,9 @@ class LLM:
             "num_pages": self._limits.num_pages,
             "pages_in_use": self._scheduler.pool.pages_in_use,
             "preemptions": self._scheduler.preemptions,
-            "drafted_tokens": 0,
-            "accepted_tokens": 0,
+            "drafted_tokens": backoff.drafted if backoff else 0,
+            "accepted_tokens": backoff.accepted if backoff else 0,
+            "draft_rounds": backoff.rounds if backoff else 0,
         }
 
     def close(self) -> None:

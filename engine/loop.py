@@ -6,15 +6,17 @@ import contextlib
 import dataclasses
 import functools
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from typing import Any, NoReturn
 
 from transom.engine.jobs import Job
-from transom.engine.request import Request
+from transom.engine.request import Request, Sample
 from transom.engine.runner import Launch, Runner
 from transom.engine.scheduler import Scheduler
+from transom.engine.speculative.backoff import Backoff
 
 _loops: weakref.WeakSet["Loop"] = weakref.WeakSet()
 
@@ -45,6 +47,7 @@ class Loop:
         self._owners: dict[Request, Job] = {}  # Of the requests that the scheduler has and that have not ended.
         self._unended: collections.Counter[Job] = collections.Counter()
         self._unread: Launch | None = None
+        self._began = 0.0  # When the device could begin the unread call.
         _loops.add(self)
 
     def submit(self, items: Sequence[Job | _Task]) -> None:
@@ -142,9 +145,23 @@ class Loop:
                 self._abort(job)
         # One new shape is often followed by another, and results should not wait for that to compile.
         batch = None if self._unread and self._unread.compiled else self._scheduler.schedule()
+        if self._unread is None:
+            self._began = time.perf_counter()
         unread, self._unread = self._unread, self._runner.launch(batch) if batch else None
         if unread:
-            self._report(self._scheduler.record(unread.batch, unread.read()))
+            samples = unread.read()
+            if self._scheduler.backoff:
+                self._measure(self._scheduler.backoff, unread, samples)
+            self._report(self._scheduler.record(unread.batch, samples))
+
+    def _measure(self, backoff: Backoff, launch: Launch, samples: list[list[Sample]]) -> None:
+        began, self._began, batch = self._began, time.perf_counter(), launch.batch
+        compiled = launch.compiled or (self._unread is not None and self._unread.compiled)
+        if not (compiled or batch.starting) and all(chunk.decodes for chunk in batch.chunks):
+            backoff.record_time(batch, self._began - began)
+        if batch.drafts:
+            rows = [row for row, chunk in enumerate(batch.chunks) if chunk.request.finish_reason is None]
+            backoff.record_rounds([len(samples[row]) for row in rows], launch.drafted()[rows].tolist())
 
     def _take_inbox(self) -> None:
         with self._lock:

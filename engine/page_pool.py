@@ -15,7 +15,7 @@ from transom.kvcache.layout import KVLayout
 from transom.kvcache.prefix_index import PrefixIndex
 from transom.pallas_kernels.dispatch import host_device
 
-_RELEASE, _COMMIT, _ATTACH, _RESERVE = range(4)
+_RELEASE, _COMMIT, _REWIND, _ATTACH, _RESERVE = range(5)
 
 
 @functools.partial(jax.jit, donate_argnums=0)
@@ -27,7 +27,7 @@ def _advance(
     table = table.retain(jnp.where(retains > 0, pages, -1)).drop(jnp.where(retains < 0, pages, -1))
     # Releasing and attaching visit every entry of the table, so they are skipped when no slot asks.
     table = lax.cond(changes[_RELEASE].any(), lambda t: t.release(changes[_RELEASE] > 0), lambda t: t, table)
-    table = table.commit(changes[_COMMIT])
+    table = table.commit(changes[_COMMIT]).rewind(changes[_REWIND])
     table = lax.cond(changes[_ATTACH].any(), lambda t: t.attach(changes[_ATTACH], rows), lambda t: t, table)
     table, reservation = table.reserve(changes[_RESERVE])
     return table, reservation, jnp.stack([table.kv_lens(group) for group in range(len(table.windows))])
@@ -55,12 +55,15 @@ class PagePool:
         self.pages_in_use = 0
         self._in_use = np.zeros(limits.num_pages, bool)
         self._retained = np.zeros(limits.num_pages, bool)  # The cached pages, as the table knows them.
-        self._changes = np.zeros((4, limits.max_num_seqs), np.int32)
+        self._changes = np.zeros((5, limits.max_num_seqs), np.int32)
         self._attached: dict[int, list[list[int]]] = {}
         self._no_rows = self._rows_to_attach()
 
     def commit(self, slot: int, num_tokens: int) -> None:
         self._changes[_COMMIT, slot] += num_tokens
+
+    def rewind(self, slot: int, num_tokens: int) -> None:
+        self._changes[_REWIND, slot] += num_tokens
 
     def release(self, slot: int) -> None:
         self._changes[_RELEASE, slot] = 1

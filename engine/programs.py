@@ -1,4 +1,4 @@
-"""Everything that `LLM` compiles for its device. Each takes the model's leaves: a module costs milliseconds a call."""
+"""Everything that `LLM` compiles for its device. Each takes the leaves of `Modules`: a module costs milliseconds."""
 
 import concurrent.futures
 import dataclasses
@@ -14,7 +14,11 @@ from jax import lax
 
 from transom.engine.adjustments import Adjustments
 from transom.engine.limits import Limits
-from transom.engine.step import Cache, DecodeState, StepConfig, allocate_cache, decode_steps, step
+from transom.engine.sampling import Samples
+from transom.engine.speculative.proposer import Proposer
+from transom.engine.speculative.tracking import DraftState, tracked_decode_steps, tracked_step
+from transom.engine.speculative.verifier import Verdict, run_rounds
+from transom.engine.step import Cache, DecodeState, StepConfig, allocate_cache
 from transom.engine.step_input import Bucket
 from transom.kvcache import copy_pages
 from transom.models import CausalLM
@@ -24,10 +28,15 @@ COPIES_PER_CALL = 16
 _SCORED_PER_PASS = 128
 
 
+class Modules(NamedTuple):
+    model: CausalLM
+    proposer: Proposer | None
+
+
 class Packed(NamedTuple):
     """A call's output. Ids and the bits of their log-probabilities share an array, for one transfer."""
 
-    samples: jax.Array  # [2, steps, seqs] int32
+    samples: jax.Array  # [2, steps, seqs] int32. For rounds, see `_as_steps`.
     top: jax.Array  # [2, steps, seqs, MAX_TOP] int32. It is read only if a request wants it.
     hidden: jax.Array | None  # [tokens, width], unless the call only decodes. It does not leave the device.
 
@@ -37,23 +46,37 @@ def jitted_step(structure: Any, config: StepConfig, bucket: Bucket) -> Any:
     def transom_step(
         weights: list[jax.Array], cache: Cache, state: DecodeState, buffer: jax.Array
     ) -> tuple[Cache, DecodeState, Packed]:
-        args, hidden = (jax.tree.unflatten(structure, weights), cache, state, bucket.unpack(buffer)), None
-        if bucket.decode_steps:
-            cache, state, samples = decode_steps(*args, config=config, count=bucket.decode_steps)
+        model, proposer = jax.tree.unflatten(structure, weights)
+        args, count, hidden = (cache, state, bucket.unpack(buffer)), bucket.decode_steps, None
+        extra: list[jax.Array] = []
+        if bucket.drafts:
+            cache, state, verdicts = run_rounds(model, proposer, *args, config=config, count=count)
+            samples, *extra = _as_steps(verdicts)
+        elif count:
+            cache, state, samples = tracked_decode_steps(model, proposer, *args, config=config, count=count)
         else:
-            cache, state, (samples, hidden) = step(*args, config=config, decode=False)
+            cache, state, (samples, hidden, _) = tracked_step(model, proposer, *args, config=config)
             samples = jax.tree.map(lambda field: field[None], samples)
-        chosen = jnp.stack([samples.tokens, samples.logprobs.view(jnp.int32)])
+        chosen = jnp.stack([samples.tokens, samples.logprobs.view(jnp.int32), *extra])
         return cache, state, Packed(chosen, jnp.stack([samples.top_ids, samples.top_logprobs.view(jnp.int32)]), hidden)
 
     return jax.jit(transom_step, donate_argnames=("cache", "state"))
+
+
+def _as_steps(verdicts: Verdict) -> tuple[Samples, jax.Array]:
+    """A step for each depth of each round, with the token -1 if it was not reached, and each round's drafts."""
+    samples, counts, drafted = verdicts
+    depth = jnp.arange(samples.tokens.shape[2])[None, None]
+    samples = samples._replace(tokens=jnp.where(depth < counts[..., None], samples.tokens, -1))
+    fields = samples, jnp.where(depth == 0, drafted[..., None], 0)
+    return jax.tree.map(lambda field: lax.collapse(field.swapaxes(1, 2), 0, 2), fields)
 
 
 @functools.lru_cache(maxsize=16)
 def jitted_score(structure: Any) -> Any:
     def transom_score(weights: list[jax.Array], hidden: jax.Array, targets: jax.Array) -> jax.Array:
         """Each target's log-probability, from the logits of a few tokens at a time."""
-        model = jax.tree.unflatten(structure, weights)
+        model, _ = jax.tree.unflatten(structure, weights)
         size = min(len(targets), _SCORED_PER_PASS)
         rows = jnp.arange(-(-len(targets) // size) * size).reshape(-1, size).clip(max=len(targets) - 1)
         scores = lax.map(lambda some: take(jax.nn.log_softmax(model.logits(hidden[some])), targets[some]), rows)
@@ -68,27 +91,30 @@ def copy_in_cache(cache: Cache, copies: jax.Array) -> Cache:
 
 
 set_adjustments = jax.jit(Adjustments.with_row, donate_argnums=0)
+set_recent = jax.jit(DraftState.with_recent, donate_argnums=0)
 
 
-def allocate_buffers(config: StepConfig, limits: Limits, vocab_size: int, platform: str) -> tuple[Cache, DecodeState]:
-    shape = limits.max_num_seqs, vocab_size
-    adjustments = Adjustments(jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.float32))
-    state = DecodeState(jnp.zeros(limits.max_num_seqs, jnp.int32), adjustments)
+def allocate_buffers(modules: Modules, config: StepConfig, limits: Limits, platform: str) -> tuple[Cache, DecodeState]:
+    """The modules may hold shapes in place of arrays."""
+    (model, proposer), slots = modules, limits.max_num_seqs
+    adjustments = Adjustments(*(jnp.zeros((slots, model.vocab_size), dtype) for dtype in (jnp.int32, jnp.float32)))
+    drafts = None if proposer is None else DraftState.allocate(model, proposer, slots, limits.max_model_len)
+    state = DecodeState(jnp.zeros(slots, jnp.int32), adjustments, drafts)
     return allocate_cache(config.layout, limits.num_pages, platform), state
 
 
-def _shapes(model: CausalLM, config: StepConfig, limits: Limits, device: Any) -> tuple[Any, Cache, DecodeState]:
+def _shapes(modules: Modules, config: StepConfig, limits: Limits, device: Any) -> tuple[Any, Cache, DecodeState]:
     sharding = jax.sharding.make_single_device_sharding(device)
-    buffers = jax.eval_shape(lambda: allocate_buffers(config, limits, model.vocab_size, device.platform))
-    arrays = jax.tree.leaves(model), *buffers
+    buffers = jax.eval_shape(lambda each: allocate_buffers(each, config, limits, device.platform), modules)
+    arrays = jax.tree.leaves(modules), *buffers
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), arrays)
 
 
 def compile_steps(
-    model: CausalLM, config: StepConfig, limits: Limits, device: Any, buckets: Sequence[Bucket]
+    modules: Modules, config: StepConfig, limits: Limits, device: Any, buckets: Sequence[Bucket]
 ) -> list[jax.stages.Compiled]:
     """Compiles several at once, from shapes alone. JAX keeps the results for later calls."""
-    structure, args = jax.tree.structure(model), _shapes(model, config, limits, device)
+    structure, args = jax.tree.structure(modules), _shapes(modules, config, limits, device)
 
     def compile_one(bucket: Bucket) -> jax.stages.Compiled:
         with jax.default_device(device):
@@ -99,20 +125,20 @@ def compile_steps(
         return list(threads.map(compile_one, buckets))
 
 
-def working_bytes(model: CausalLM, config: StepConfig, device: Any, limits: Limits) -> tuple[int, int]:
+def working_bytes(modules: Modules, config: StepConfig, device: Any, limits: Limits) -> tuple[int, int]:
     """What an engine needs besides weights and pages: bytes that it keeps, and bytes while a call runs.
 
     The latter is XLA's own account of the largest programs, compiled for a pool of one sequence.
     """
     minimal = config.layout.sequence_pages(limits.max_model_len, limits.max_uncommitted)
     limits = dataclasses.replace(limits, num_pages=minimal)
-    largest = {bucket.decode_steps > 0: bucket for bucket in Bucket.all(config.layout, limits)}
+    largest = {(bucket.decode_steps > 0, bucket.drafts): bucket for bucket in Bucket.all(config.layout, limits)}
     with jax.set_mesh(None):
-        weights, _, state = _shapes(model, config, limits, device)
-        compiled = compile_steps(model, config, limits, device, [largest[False], largest[True]])
+        weights, _, state = _shapes(modules, config, limits, device)
+        compiled = compile_steps(modules, config, limits, device, list(largest.values()))
         hidden = compiled[0].out_info[2].hidden
         compiled.append(
-            jitted_score(jax.tree.structure(model))
+            jitted_score(jax.tree.structure(modules))
             .lower(weights, hidden, np.zeros(hidden.shape[0], np.int32))
             .compile()
         )

@@ -40,7 +40,7 @@ class Request:
     num_cached: int | None = None  # When it first started.
     slot: int = -1
     started: bool = False  # It has been in a step since it got its slot.
-    launched: int = 0  # Tokens fed to a step, read or not.
+    launched: int = 0  # Tokens fed to a step, read or not. After an unread round it is an upper bound.
     committed: int = 0  # Tokens fed to a step that has been read.
 
     def __post_init__(self) -> None:
@@ -126,7 +126,8 @@ class Request:
 class Chunk(NamedTuple):
     """The tokens `[start, stop)` of a request, which one call feeds to the model.
 
-    A token that the host has not read yet is taken from the decode state on the device.
+    A token that the host has not read yet is taken from the decode state on the device. After an
+    unread round, so is `start`, which is then an upper bound.
     """
 
     request: Request
@@ -152,3 +153,4 @@ class Batch(NamedTuple):
     kv_lens: np.ndarray  # [groups, chunks], at each chunk's end.
     copies: np.ndarray  # [2, copies]: the pages to copy first, and where to.
     starting: list[Request]  # Those that are new in their slots.
+    drafts: bool  # The steps are rounds of speculation, and a chunk is the most that they can gain.

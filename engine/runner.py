@@ -32,7 +32,7 @@ class Launch:
 
     def read(self) -> list[list[Sample]]:
         """Waits, and returns what followed each chunk's last token, or each of its tokens if all have logits."""
-        ids, bits = np.asarray(self.samples)[:, :, : len(self.batch.chunks)]
+        ids, bits = np.asarray(self.samples)[:2, :, : len(self.batch.chunks)]
         tokens, logprobs = ids.T.tolist(), bits.view(np.float32).T.tolist()
         results, offset = [], 0
         for row, (request, start, stop) in enumerate(self.batch.chunks):
@@ -44,9 +44,15 @@ class Launch:
             if request.num_top is not None:
                 top = np.asarray(self.top)[:, :, row, : request.num_top]
                 samples = list(map(_with_top, samples, top[0].tolist(), top[1].view(np.float32).tolist()))
+            if self.batch.drafts:
+                samples = [sample for sample in samples if sample.token >= 0]
             results.append(samples)
             offset += stop - start
         return results
+
+    def drafted(self) -> np.ndarray:
+        """For each row of a call that ran rounds."""
+        return np.asarray(self.samples)[2].sum(axis=0)
 
 
 def _with_top(sample: Sample, ids: list[int], logprobs: list[float]) -> Sample:
@@ -55,24 +61,32 @@ def _with_top(sample: Sample, ids: list[int], logprobs: list[float]) -> Sample:
 
 
 class Runner:
-    def __init__(self, model: CausalLM, config: StepConfig, limits: Limits, device: Any) -> None:
-        weights, self._structure = jax.tree.flatten(model)
+    def __init__(self, modules: programs.Modules, config: StepConfig, limits: Limits, device: Any) -> None:
+        model, self._structure = modules.model, jax.tree.structure(modules)
         self._vocab_size, self._dtype = model.vocab_size, model.dtype
         self._config = config
         self._limits = limits
         self._device = device
         self._buckets = Bucket.all(config.layout, limits)
         self._steps: dict[Bucket, Any] = {}
-        self._weights: list[jax.Array] | None = place_weights(weights, self._dtype, device)
+        self._proposer_weights = jax.device_put(jax.tree.leaves(modules.proposer), device)
+        self._weights: list[jax.Array] | None = None
+        self.set_weights(jax.tree.leaves(model))
+        self._shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), self.modules)
         self._buffers: tuple[Cache, DecodeState] | None = self._allocate()
 
     @property
-    def model(self) -> CausalLM:
+    def modules(self) -> programs.Modules:
         return jax.tree.unflatten(self._structure, self._live_weights())
 
+    @property
+    def model(self) -> CausalLM:
+        return self.modules.model
+
     def set_weights(self, leaves: list[Any]) -> None:
+        """The model's. The proposer keeps its own."""
         self._weights = None  # First, so that a cast has their memory to use.
-        self._weights = place_weights(leaves, self._dtype, self._device)
+        self._weights = place_weights(leaves, self._dtype, self._device) + self._proposer_weights
 
     def launch(self, batch: Batch) -> Launch:
         """Starts a call and returns without waiting for it."""
@@ -84,6 +98,7 @@ class Runner:
             for request in batch.starting:
                 if request.settings.adjusted:
                     self._adjust(request.slot, Adjustments.row_of(request, self._vocab_size))
+                self._show_tokens(request.slot, request.tokens)
             output, scores = self._step(bucket, batch), None
             if any(request.targets is not None for request, _, _ in chunks):
                 targets = [r.targets[start:stop] if r.targets else [0] * (stop - start) for r, start, stop in chunks]
@@ -96,10 +111,11 @@ class Runner:
     def warm_up(self) -> None:
         """Compiles every program, and runs each on nothing."""
         logger.info("Compiling %d steps", len(self._buckets))
-        programs.compile_steps(self.model, self._config, self._limits, self._device, self._buckets)
+        programs.compile_steps(self.modules, self._config, self._limits, self._device, self._buckets)
         with jax.default_device(self._device):
             self._copy(np.zeros((2, 0), np.int32))
             self._adjust(0, Adjustments(*(np.zeros(self._vocab_size, dtype) for dtype in (np.int32, np.float32))))
+            self._show_tokens(0, [])
             for bucket in self._buckets:
                 self._steps[bucket] = programs.jitted_step(self._structure, self._config, bucket)
                 output = self._step(bucket, None)
@@ -113,7 +129,7 @@ class Runner:
 
     def close(self) -> None:
         self.free_pool()
-        self._weights = None
+        self._weights, self._proposer_weights = None, []
 
     def _step(self, bucket: Bucket, batch: Batch | None) -> programs.Packed:
         if bucket not in self._steps:
@@ -134,6 +150,14 @@ class Runner:
         adjustments = programs.set_adjustments(state.adjustments, np.int32(slot), row)
         self._buffers = cache, state._replace(adjustments=adjustments)
 
+    def _show_tokens(self, slot: int, tokens: list[int]) -> None:
+        """To a proposer that looks back. No step feeds those that come from the cache."""
+        cache, state = self._awake()
+        if state.drafts is not None and state.drafts.recent is not None:
+            width = state.drafts.recent.shape[1]
+            row = np.pad(np.array(tokens[-width:], np.int32), (max(width - len(tokens), 0), 0), constant_values=-1)
+            self._buffers = cache, state._replace(drafts=programs.set_recent(state.drafts, np.int32(slot), row))
+
     def _score(self, output: programs.Packed, targets: np.ndarray) -> jax.Array:
         assert output.hidden is not None
         padded = np.pad(targets.astype(np.int32), (0, len(output.hidden) - len(targets)))
@@ -143,6 +167,8 @@ class Runner:
         if self._weights is None:
             raise RuntimeError("this LLM has no weights, since its last update failed: call update_params again")
         if any(leaf.is_deleted() for leaf in self._weights):
+            if any(leaf.is_deleted() for leaf in self._proposer_weights):
+                raise RuntimeError("the arrays that this LLM shares with its proposer were donated or deleted")
             raise RuntimeError(
                 "the arrays that this LLM shares with your model were donated or deleted: "
                 "pass the current ones to update_params"
@@ -156,7 +182,7 @@ class Runner:
     def _allocate(self) -> tuple[Cache, DecodeState]:
         try:
             with jax.default_device(self._device):
-                buffers = programs.allocate_buffers(self._config, self._limits, self._vocab_size, self._device.platform)
+                buffers = programs.allocate_buffers(self._shapes, self._config, self._limits, self._device.platform)
             # Committed to the device, as a step's results are: otherwise the second call would compile again.
             return jax.block_until_ready(jax.device_put(buffers, self._device))
         except (jax.errors.JaxRuntimeError, ValueError) as error:

@@ -4,9 +4,10 @@ import collections
 import heapq
 from collections.abc import Sequence
 
-from transom.engine.limits import Limits
+from transom.engine.limits import Limits, Rounds
 from transom.engine.page_pool import PagePool
 from transom.engine.request import Batch, Chunk, Request, Sample
+from transom.engine.speculative.backoff import Backoff
 from transom.kvcache.layout import KVLayout
 
 
@@ -21,6 +22,7 @@ class Scheduler:
         self._limits = limits
         self.peak_pages = 0
         self.preemptions = 0
+        self.backoff = limits.rounds and Backoff(limits.rounds)
         self.reset()
 
     def reset(self) -> None:
@@ -62,6 +64,9 @@ class Scheduler:
         if not chunks:
             return None
         wanted, steps = self._extend(chunks)
+        scratch, drafts = 0, False
+        if (rounds := self._limits.rounds) and (speculated := self._speculate(chunks, steps, rounds)):
+            wanted, steps, scratch, drafts = speculated, rounds.per_call, rounds.scratch, True
         chunks, copies = self.pool.reserve(wanted)
         self.peak_pages = max(self.peak_pages, self.pool.pages_in_use)
         self._starved = len(chunks) < len(wanted)
@@ -71,22 +76,31 @@ class Scheduler:
         if not chunks:
             return None
         starting = [request for request, _, _ in chunks if not request.started]
+        tables, kv_lens = self.pool.rows([chunk.request.slot for chunk in chunks])
+        chunks = [Chunk(request, start, stop - scratch) for request, start, stop in chunks] if scratch else chunks
         for request, _, stop in chunks:
             request.launched, request.started = stop, True
+            if scratch:  # Steps run in order, so the next one may have these places already.
+                self.pool.rewind(request.slot, scratch)
         self._unread += 1
-        return Batch(chunks, steps, *self.pool.rows([chunk.request.slot for chunk in chunks]), copies, starting)
+        return Batch(chunks, steps, tables, kv_lens - scratch, copies, starting, drafts)
 
     def record(self, batch: Batch, samples: Sequence[Sequence[Sample]]) -> list[Request]:
         """Takes in the result of a step, and returns the requests that it advanced."""
         self._unread -= 1
         advanced = []
-        for row, ((request, start, stop), each) in enumerate(zip(batch.chunks, samples, strict=True)):
+        for row, (chunk, each) in enumerate(zip(batch.chunks, samples, strict=True)):
+            request, start = chunk.request, chunk.request.committed
             if request.finish_reason is not None:  # It ended after this step was launched.
                 continue
-            request.record(stop, each)
+            rejected = chunk.size - len(each) if batch.drafts else 0
+            request.record(start + chunk.size - rejected, each)
             self.pool.commit(request.slot, request.committed - start)
+            if rejected:
+                request.launched -= rejected
+                self.pool.rewind(request.slot, rejected)
             if request.finish_reason != "error":
-                self._publish(batch, row)
+                self._publish(batch, row, start)
             if request.finish_reason is not None:
                 self._vacate(request)
             advanced.append(request)
@@ -137,9 +151,18 @@ class Scheduler:
             return chunks, 1
         return longer, steps
 
-    def _publish(self, batch: Batch, row: int) -> None:
-        """Offers the pages that a chunk has filled to later requests."""
-        (request, start, stop), size = batch.chunks[row], self._layout.page_size
+    def _speculate(self, chunks: list[Chunk], plain_steps: int, rounds: Rounds) -> list[Chunk] | None:
+        """The places that rounds would need, if all of `chunks` decode, there is room, and drafting pays."""
+        if len(chunks) > rounds.max_seqs or not all(chunk.decodes and chunk.request.started for chunk in chunks):
+            return None
+        longer = [Chunk(request, start, start + rounds.gain + rounds.scratch) for request, start, _ in chunks]
+        if max(chunk.stop for chunk in longer) > self._limits.max_model_len or self._spare_pages(longer) < 0:
+            return None
+        return longer if self.backoff and self.backoff.wants_drafts(len(chunks), plain_steps) else None
+
+    def _publish(self, batch: Batch, row: int, start: int) -> None:
+        """Offers the pages that a chunk has filled, from `start` on, to later requests."""
+        (request, _, stop), size = batch.chunks[row], self._layout.page_size
         for number, key in request.keys_between(start, request.committed, size):
             for group, table in enumerate(batch.page_tables):
                 departed = (stop - int(batch.kv_lens[group, row])) // size

@@ -1,7 +1,6 @@
 """The one step: n new tokens after c cached ones, for prompts and decoding alike."""
 
 import dataclasses
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -15,9 +14,9 @@ from transom.engine.step_input import FROM_STATE, StepInput
 from transom.kvcache import allocate_pages, rotate_and_write
 from transom.kvcache.layout import KVLayout
 from transom.models import CausalLM
-from transom.models.layers import AttentionSpec
+from transom.models.layers import Attend, AttentionSpec
 from transom.pallas_kernels import paged_attention
-from transom.pallas_kernels.masks import token_positions
+from transom.pallas_kernels.masks import depth_positions, token_positions, tree_skips
 from transom.pallas_kernels.storage import Pages, storage_dtype
 
 Cache = list[tuple[Pages, Pages]]  # The pool's pairs of K and V arrays.
@@ -29,6 +28,7 @@ class StepConfig:
 
     attention: AttentionPlan
     processed: bool  # Report log-probabilities of the distribution that was sampled.
+    taps: tuple[int, ...] = ()  # The hidden states that a proposer reads.
 
     @property
     def layout(self) -> KVLayout:
@@ -40,65 +40,92 @@ class DecodeState(NamedTuple):
 
     last_tokens: jax.Array  # [slots]
     adjustments: Adjustments | None
+    drafts: Any = None  # A `DraftState`, if there is a proposer.
 
 
 class StepOutput(NamedTuple):
     samples: Samples
     hidden: jax.Array  # [tokens, width], for scoring.
+    features: jax.Array | None  # [tokens, taps * width]
 
 
 def allocate_cache(layout: KVLayout, num_pages: int, platform: str) -> Cache:
     geometry: dict[str, Any] = {"kv_heads": layout.kv_heads, "page_size": layout.page_size, "head_dim": layout.head_dim}
     dtype = storage_dtype(layout.dtype, platform)
-    return [allocate_pages(num_pages, **geometry, dtype=dtype) for _ in range(layout.num_pairs)]
+    own = [allocate_pages(num_pages, **geometry, dtype=dtype) for _ in range(layout.num_pairs)]
+    return own + (allocate_cache(layout.guest, num_pages, platform) if layout.guest else [])
+
+
+def attend_in_pages(
+    cache: Cache,
+    plan: AttentionPlan,
+    inputs: StepInput,
+    cu_q_lens: jax.Array | None,
+    num_tokens: int,
+    tree_mask: jax.Array | None = None,
+) -> Attend:
+    """What a model's layers call. Each call stores its keys and values, by replacing a pair in the list `cache`."""
+    _, positions = token_positions(num_tokens, inputs.lengths, cu_q_lens)
+    if tree_mask is not None and cu_q_lens is not None:
+        positions = depth_positions(positions, tree_skips(tree_mask, cu_q_lens))
+
+    def attend(spec: AttentionSpec, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+        group, pair = plan.layout.places[spec.layer]
+        table, lens, reach = inputs.page_tables[group], inputs.kv_lens[group], plan.layout.groups[group]
+        window, sink_tokens = (spec.window, 0) if reach.covers(spec.window) else reach
+        rope, sink_q = dataclasses.replace(spec.rope, exact=plan.endless), None
+        if window and sink_tokens:
+            # Keys keep their first rotation. To the sinks, a query stands where it would if the gap were closed.
+            sink_q = rope.queries(q, jnp.minimum(positions, sink_tokens + window - 1))
+        rows, offsets = (table, lens, cu_q_lens), inputs.lengths - lens
+        options: dict[str, Any] = {"tree_mask": tree_mask, "backend": plan.choice.backend}
+        q, k_pages, v_pages = rotate_and_write(
+            q, k, v, *cache[pair], *rows, rope=rope, position_offsets=offsets, **options
+        )
+        cache[pair] = k_pages, v_pages
+        options |= {"scale": spec.scale, "window": window, "sink_tokens": sink_tokens, "sink_q": sink_q}
+        return paged_attention(q, k_pages, v_pages, *rows, **options)
+
+    return attend
+
+
+def tapped(states: list[jax.Array], config: StepConfig) -> jax.Array | None:
+    return jnp.concatenate([states[tap] for tap in config.taps], axis=1) if config.taps else None
 
 
 def step(
     model: CausalLM, cache: Cache, state: DecodeState, inputs: StepInput, *, config: StepConfig, decode: bool
 ) -> tuple[Cache, DecodeState, StepOutput]:
     """Feeds each sequence's new tokens, one each if `decode`, stores their keys and values, and samples."""
-    cache, plan = list(cache), config.attention
-    cu_q_lens = None if decode else inputs.cu_q_lens
-    seq, positions = token_positions(len(inputs.tokens), inputs.lengths, cu_q_lens)
+    cache, cu_q_lens = list(cache), None if decode else inputs.cu_q_lens
+    seq, _ = token_positions(len(inputs.tokens), inputs.lengths, cu_q_lens)
     tokens = jnp.where(inputs.tokens == FROM_STATE, state.last_tokens[inputs.slots[seq]], inputs.tokens)
-
-    def attend(spec: AttentionSpec, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-        group, pair = plan.layout.places[spec.layer]
-        table, lens = inputs.page_tables[group], inputs.kv_lens[group]
-        window, sink_tokens = plan.layout.groups[group]
-        rope, sink_q = dataclasses.replace(spec.rope, exact=plan.endless), None
-        if window and sink_tokens:
-            # Keys keep their first rotation. To the sinks, a query stands where it would if the gap were closed.
-            sink_q = rope.queries(q, jnp.minimum(positions, sink_tokens + window - 1))
-        rows, offsets, backend = (table, lens, cu_q_lens), inputs.lengths - lens, plan.choice.backend
-        q, k_pages, v_pages = rotate_and_write(
-            q, k, v, *cache[pair], *rows, rope=rope, position_offsets=offsets, backend=backend
-        )
-        cache[pair] = k_pages, v_pages
-        options: dict[str, Any] = {"scale": spec.scale, "window": window, "sink_tokens": sink_tokens}
-        return paged_attention(q, k_pages, v_pages, *rows, sink_q=sink_q, backend=backend, **options)
-
-    hidden = model.hidden_states(tokens, attend)
+    states = model.hidden_states(tokens, attend_in_pages(cache, config.attention, inputs, cu_q_lens, len(tokens)))
+    hidden = states[-1]
     logits = model.logits(hidden if decode else hidden[inputs.cu_q_lens[1:] - 1])
-    settings, adjustments, adjust = Settings._make(inputs.settings), state.adjustments, None
-    if adjustments is not None:
-        adjust = functools.partial(adjustments.apply, slots=inputs.slots, lengths=inputs.lengths, settings=settings)
+    settings, adjustments = Settings._make(inputs.settings), state.adjustments
+    adjust = adjustments and adjustments.applied_to(inputs.slots, inputs.lengths, settings)
     samples = sample(logits, settings, inputs.keys, inputs.lengths, adjust=adjust, processed=config.processed)
     if adjustments is not None:
-        adjustments = adjustments.after(inputs.slots, samples.tokens, inputs.counted)
+        adjustments = adjustments.after(inputs.slots, samples.tokens, inputs.following == FROM_STATE)
     last_tokens = state.last_tokens.at[inputs.slots].set(samples.tokens, mode="drop")
-    return cache, DecodeState(last_tokens, adjustments), StepOutput(samples, hidden)
+    return (
+        cache,
+        DecodeState(last_tokens, adjustments, state.drafts),
+        StepOutput(samples, hidden, tapped(states, config)),
+    )
 
 
 def decode_steps(
     model: CausalLM, cache: Cache, state: DecodeState, inputs: StepInput, *, config: StepConfig, count: int
-) -> tuple[Cache, DecodeState, Samples]:
-    """`count` decode steps, of which a sequence joins as many as `cu_q_lens` gives it. Samples gain a first axis.
+) -> tuple[Cache, DecodeState, Samples, jax.Array | None]:
+    """`count` decode steps, of which a sequence joins as many as `cu_q_lens` gives it.
 
-    The count is static because a GPU would have to ask the host about any other after each step.
+    Samples and features gain a first axis. The count is static because a GPU would have to ask the host about
+    any other after each step.
     """
 
-    def one(carry: tuple[Cache, DecodeState], index: jax.Array) -> tuple[tuple[Cache, DecodeState], Samples]:
+    def one(carry: tuple[Cache, DecodeState], index: jax.Array) -> tuple[tuple[Cache, DecodeState], Any]:
         ahead = jnp.diff(inputs.cu_q_lens) - 1 - index
         now = inputs._replace(
             tokens=jnp.where(index == 0, inputs.tokens, FROM_STATE),
@@ -107,7 +134,8 @@ def decode_steps(
             kv_lens=jnp.where(ahead[None] >= 0, inputs.kv_lens - ahead[None], 0),
         )
         new_cache, new_state, output = step(model, *carry, now, config=config, decode=True)
-        return (new_cache, new_state), output.samples
+        return (new_cache, new_state), (output.samples, output.features)
 
-    (cache, state), samples = lax.scan(one, (cache, state), jnp.arange(count, dtype=jnp.int32), unroll=count == 1)
-    return cache, state, samples
+    indices = jnp.arange(count, dtype=jnp.int32)
+    (cache, state), (samples, features) = lax.scan(one, (cache, state), indices, unroll=count == 1)
+    return cache, state, samples, features

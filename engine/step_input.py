@@ -4,6 +4,8 @@ import dataclasses
 import math
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from transom.engine.limits import Limits
@@ -21,11 +23,21 @@ class StepInput(NamedTuple):
     cu_q_lens: Any  # [seqs + 1]
     slots: Any  # [seqs]
     lengths: Any  # [seqs], the new tokens included.
-    counted: Any  # [seqs]: 1 if the sample joins the answer, 0 if more of the prompt follows.
+    following: Any  # [seqs]: the token after the new ones, or FROM_STATE if that is this step's sample.
     settings: Any  # [fields of Settings, seqs] float32
     keys: Any  # [seqs, 2] uint32
     kv_lens: Any  # [groups, seqs]
     page_tables: list[Any]  # [seqs, width] for each group.
+
+    def ending_at(self, lengths: jax.Array) -> "StepInput":
+        """The same rows of pages, for sequences of other lengths."""
+        kv_lens = [jnp.where(lengths > 0, each + lengths - self.lengths, 0) for each in self.kv_lens]
+        return self._replace(lengths=lengths, kv_lens=jnp.stack(kv_lens))
+
+
+def bounds(counts: jax.Array) -> jax.Array:
+    """`cu_q_lens` for sequences with `counts` new tokens."""
+    return jnp.cumulative_sum(counts, include_initial=True)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -36,6 +48,7 @@ class Bucket:
     seqs: int
     decode_steps: int  # Steps of one token per sequence. 0 is one step of any number.
     widths: tuple[int, ...]  # Of each group's page table.
+    drafts: bool = False  # Each of `decode_steps` is a round of speculation.
 
     @classmethod
     def all(cls, layout: KVLayout, limits: Limits) -> list["Bucket"]:
@@ -50,14 +63,19 @@ class Bucket:
         seqs = sorted({min(2**i, most_seqs) for i in range(15)})
         shapes = [(size, min(size, most_seqs), 0) for size in tokens]
         shapes += [(size, size, steps) for steps in sorted({1, limits.decode_steps}) for size in seqs]
-        return [cls(tokens=t, seqs=s, decode_steps=steps, widths=widths) for t, s, steps in shapes]
+        buckets = [cls(tokens=t, seqs=s, decode_steps=steps, widths=widths) for t, s, steps in shapes]
+        if rounds := limits.rounds:
+            for size in sorted({min(size, rounds.max_seqs) for size in seqs}):
+                buckets.append(cls(tokens=size, seqs=size, decode_steps=rounds.per_call, widths=widths, drafts=True))
+        return buckets
 
     @staticmethod
     def holding(batch: Batch, buckets: list["Bucket"]) -> "Bucket":
         single = all(chunk.size == 1 and chunk.request.targets is None for chunk in batch.chunks)
-        steps = batch.steps if batch.steps > 1 or single else 0
+        steps = batch.steps if batch.steps > 1 or single or batch.drafts else 0
         tokens = len(batch.chunks) if steps else sum(chunk.size for chunk in batch.chunks)
-        return next(bucket for bucket in buckets if bucket.decode_steps == steps and bucket.tokens >= tokens)
+        kind = (bucket for bucket in buckets if (bucket.decode_steps, bucket.drafts) == (steps, batch.drafts))
+        return next(bucket for bucket in kind if bucket.tokens >= tokens)
 
     def _field_shapes(self) -> list[tuple[int, ...]]:
         seqs = self.seqs
@@ -89,7 +107,9 @@ class Bucket:
         fields.cu_q_lens[seqs + 1 :] = fields.cu_q_lens[seqs]
         fields.slots[:seqs] = [request.slot for request in requests]
         fields.lengths[:seqs] = stops
-        fields.counted[:seqs] = [stop >= len(request.tokens) for request, _, stop in batch.chunks]
+        fields.following[:seqs] = [
+            r.tokens[stop] if stop < len(r.tokens) else FROM_STATE for r, _, stop in batch.chunks
+        ]
         fields.settings.T[:seqs] = [request.settings for request in requests]
         fields.keys[:seqs] = [request.key for request in requests]
         fields.kv_lens[:, :seqs] = batch.kv_lens

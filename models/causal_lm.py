@@ -46,6 +46,10 @@ class CausalLM(nnx.Module):
         return self.embed_tokens.weight.dtype
 
     @property
+    def width(self) -> int:
+        return self.embed_tokens.weight.shape[1]
+
+    @property
     def attention_specs(self) -> list[AttentionSpec]:
         return [layer.self_attn.spec for layer in self.layers]
 
@@ -57,15 +61,18 @@ class CausalLM(nnx.Module):
         if tokens.ndim != 2 or not jnp.issubdtype(tokens.dtype, jnp.integer):
             raise ValueError(f"tokens must be integers of shape [batch, width], got {tokens.dtype}{list(tokens.shape)}")
         batch, width = tokens.shape
-        hidden = self.hidden_states(tokens.reshape(-1), functools.partial(_attend_densely, batch))
+        hidden = self.hidden_states(tokens.reshape(-1), functools.partial(_attend_densely, batch))[-1]
         return self.logits(hidden).reshape(batch, width, self.vocab_size)
 
-    def hidden_states(self, tokens: jax.Array, attend: Attend) -> jax.Array:
-        """`[tokens, width]`, before the final norm. `attend` alone knows which tokens belong together, and where."""
-        x = self.embed_tokens(tokens)
+    def hidden_states(self, tokens: jax.Array, attend: Attend) -> list[jax.Array]:
+        """`[tokens, width]` before each layer, and before the final norm.
+
+        `attend` alone knows which tokens belong together, and where.
+        """
+        states = [self.embed_tokens(tokens)]
         for layer in self.layers:
-            x = layer(x, attend)
-        return x
+            states.append(layer(states[-1], attend))
+        return states
 
     def logits(self, hidden: jax.Array) -> jax.Array:
         spec, head = ("ti,oi->to", self.embed_tokens) if self.lm_head is None else ("ti,io->to", self.lm_head)

@@ -111,9 +111,11 @@ class Attention(nnx.Module):
         *,
         bias: bool,
         qk_norm: Callable[[int], RMSNorm] | None = None,
+        in_size: int | None = None,
     ) -> None:
         self.spec = spec
-        self.qkv_proj = Linear(width, (spec.kv_heads, spec.heads // spec.kv_heads + 2, spec.head_dim), dtype, bias=bias)
+        qkv_shape = spec.kv_heads, spec.heads // spec.kv_heads + 2, spec.head_dim
+        self.qkv_proj = Linear(in_size or width, qkv_shape, dtype, bias=bias)
         self.o_proj = Linear(spec.heads * spec.head_dim, (width,), dtype, bias=bias)
         self.q_norm = qk_norm(spec.head_dim) if qk_norm else None
         self.k_norm = qk_norm(spec.head_dim) if qk_norm else None

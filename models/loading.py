@@ -17,7 +17,7 @@ from transom.models.orbax_weights import OrbaxWeights, find_tree
 from transom.models.registry import build_model
 from transom.models.safetensors_weights import INDEX_FILE, SINGLE_FILE, SafetensorsWeights, shard_names
 from transom.models.saving import MANIFEST, saved_tree
-from transom.models.weights import DTYPES, WeightSource, parameters, parse_dtype
+from transom.models.weights import DTYPES, WeightSource, fill, parse_dtype
 from transom.pallas_kernels.dispatch import default_device
 
 LOAD_FORMATS = ("auto", "dummy")
@@ -63,8 +63,7 @@ class Checkpoint:
         revision: str | None = None,
         load_format: str = "auto",
     ) -> "Checkpoint":
-        if load_format not in LOAD_FORMATS:
-            raise ValueError(f"load_format must be one of {', '.join(LOAD_FORMATS)}, got {load_format!r}")
+        check_load_format(load_format)
         folder = hub.fetch(source, [*SIDE_FILES, INDEX_FILE], revision)
         files = SideFiles.read(folder)
         if isinstance(config, Mapping):
@@ -90,10 +89,13 @@ class Checkpoint:
 
     def fill(self, model: CausalLM) -> CausalLM:
         """Reads the weights into a model from `build`."""
-        leaves = parameters(model)
-        for name, array in self.weights.read({name: leaf.get_value() for name, leaf in leaves.items()}).items():
-            leaves[name].set_value(array)
+        fill(model, self.weights.read)
         return model
+
+
+def check_load_format(load_format: str) -> None:
+    if load_format not in LOAD_FORMATS:
+        raise ValueError(f"load_format must be one of {', '.join(LOAD_FORMATS)}, got {load_format!r}")
 
 
 def read_side_files(source: hub.Source) -> SideFiles:
@@ -110,5 +112,9 @@ def _open_weights(folder: Path) -> WeightSource:
     pickled = any(folder.glob("*.bin")) or any(folder.glob("*.pt*"))
     raise FileNotFoundError(
         f"{folder} has no {SINGLE_FILE}, {INDEX_FILE} or orbax tree"
-        + (": PyTorch pickles can run code and are never read, so convert them to safetensors" if pickled else "")
+        + (
+            ": PyTorch pickles can run code and no model is read from them, so convert them to safetensors"
+            if pickled
+            else ""
+        )
     )

@@ -1,17 +1,16 @@
-"""Weights from a Hugging Face folder, rearranged into Transom's leaves one at a time."""
+"""Weights from a Hugging Face folder's safetensors files."""
 
-import functools
 import math
+from collections.abc import Sequence
 from pathlib import Path
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from safetensors import SafetensorError, safe_open
-from tqdm.auto import tqdm
 
 from transom.models.files import parse_json_object
-from transom.models.weights import DTYPES, Shapes, check_shapes
+from transom.models.hf_layout import read_leaves
+from transom.models.weights import DTYPES, Shapes
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
@@ -37,42 +36,15 @@ def shard_names(folder: Path) -> list[str]:
     return sorted(set(_read_index(folder).values())) or [SINGLE_FILE]
 
 
-def _parts(leaf: str, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
-    """The names and shapes of the Hugging Face tensors that make up a leaf."""
-    name = leaf if leaf == _HEAD else f"model.{leaf}"
-    if not _is_linear(leaf):
-        return {name: shape}
-    inputs, outputs = (shape[:1], shape[1:]) if leaf.endswith(".weight") else ((), shape)
-    if ".qkv_proj." in name:
-        kv_size = outputs[0] * outputs[2]
-        sizes = {"q_proj": kv_size * (outputs[1] - 2), "k_proj": kv_size, "v_proj": kv_size}
-        return {name.replace("qkv_proj", part): (size, *inputs) for part, size in sizes.items()}
-    if ".gate_up_proj." in name:
-        return {name.replace("gate_up_proj", part): (outputs[1], *inputs) for part in ("gate_proj", "up_proj")}
-    return {name: (*outputs, *inputs)}
+class Shards:
+    """The tensors of some safetensors files, by their stored names. Only the headers are read at first."""
 
-
-def _is_linear(leaf: str) -> bool:
-    return leaf == _HEAD or leaf.split(".")[-2].endswith("_proj")
-
-
-@functools.partial(jax.jit, static_argnames=("shape", "dtype", "linear"))
-def _assemble(parts: list[jax.Array], *, shape: tuple[int, ...], dtype: np.dtype, linear: bool) -> jax.Array:
-    """Merged parts are joined along the leaf's second to last axis."""
-    parts = [(part.T if linear else part).astype(dtype) for part in parts]
-    if len(parts) == 1:
-        return parts[0]
-    return jnp.concatenate([part.reshape(*shape[:-2], -1, shape[-1]) for part in parts], axis=-2)
-
-
-class SafetensorsWeights:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._places: dict[str, tuple[Path, str]] = {}  # The shard of each tensor, and its name there.
-        self._shapes: dict[str, tuple[int, ...]] = {}
-        sizes = dict.fromkeys(_STORED_DTYPES, 0)
-        index = _read_index(folder)
-        for path in (folder / name for name in shard_names(folder)):
+    def __init__(self, folder: Path, names: Sequence[str]) -> None:
+        self.paths: dict[str, Path] = {}
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self.dtypes: dict[str, str] = {}
+        index = _read_index(folder) if len(names) > 1 else {}
+        for path in (folder / name for name in names):
             if not path.is_file():
                 raise FileNotFoundError(f"the shard {path} is missing")
             try:
@@ -81,39 +53,44 @@ class SafetensorsWeights:
                 raise ValueError(f"the shard {path} is truncated or corrupt: {error}") from None
             for key in list(shard.keys()):
                 # Older checkpoints store RoPE's frequencies, which follow from the config.
-                if index.get(key, path.name) != path.name or key.endswith("rotary_emb.inv_freq"):
-                    continue
-                tensor = shard.get_slice(key)
-                if tensor.get_dtype() not in sizes:
-                    raise ValueError(f"{path}: {key} is stored as {tensor.get_dtype()}, not {', '.join(sizes)}")
-                # A base model is saved without the prefix.
-                name = key if key == _HEAD or key.startswith("model.") else f"model.{key}"
-                self._places[name] = (path, key)
-                self._shapes[name] = tuple(tensor.get_shape())
-                sizes[tensor.get_dtype()] += math.prod(self._shapes[name])
+                if index.get(key, path.name) == path.name and not key.endswith("rotary_emb.inv_freq"):
+                    tensor = shard.get_slice(key)
+                    self.paths[key], self.dtypes[key] = path, tensor.get_dtype()
+                    self.shapes[key] = tuple(tensor.get_shape())
+
+    def read(self, name: str) -> np.ndarray:
+        with safe_open(self.paths[name], framework="numpy") as shard:
+            return shard.get_tensor(name)
+
+
+def _full_name(name: str) -> str:
+    """Transom's leaves lack the prefix, and so do the tensors of a base model."""
+    return name if name == _HEAD or name.startswith("model.") else f"model.{name}"
+
+
+class SafetensorsWeights:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._shards = shards = Shards(folder, shard_names(folder))
+        self._keys = {_full_name(key): key for key in shards.shapes}
+        sizes = dict.fromkeys(_STORED_DTYPES, 0)
+        for key, stored in shards.dtypes.items():
+            if stored not in sizes:
+                raise ValueError(f"{shards.paths[key]}: {key} is stored as {stored}, not {', '.join(sizes)}")
+            sizes[stored] += math.prod(shards.shapes[key])
         self.dtype = _STORED_DTYPES[max(sizes, key=lambda stored: sizes[stored])]
 
     def read(self, wanted: Shapes) -> dict[str, jax.Array]:
-        if _HEAD in self._places and _HEAD not in wanted:
+        if _HEAD in self._keys and _HEAD not in wanted:
             self._fold_tied_head()
-        parts = {name: _parts(name, leaf.shape) for name, leaf in wanted.items()}
-        check_shapes(self._folder, {k: v for shapes in parts.values() for k, v in shapes.items()}, self._shapes)
-        arrays = {}
-        for name, leaf in tqdm(wanted.items(), desc="Loading weights", unit="tensor", leave=False, disable=None):
-            tensors = [self._tensor(part) for part in parts[name]]
-            # Waiting keeps the host from reading further ahead than one leaf.
-            array = _assemble(tensors, shape=leaf.shape, dtype=leaf.dtype, linear=_is_linear(name))
-            arrays[name] = array.block_until_ready()
-        return arrays
+        shapes = {name: self._shards.shapes[key] for name, key in self._keys.items()}
+        return read_leaves(self._folder, wanted, stored_name=_full_name, shapes=shapes, read=self._tensor)
 
     def _tensor(self, name: str) -> np.ndarray:
-        path, key = self._places[name]
-        with safe_open(path, framework="numpy") as shard:
-            return shard.get_tensor(key)
+        return self._shards.read(self._keys[name])
 
     def _fold_tied_head(self) -> None:
         """Tied weights may be saved under either name, or under both."""
-        if _EMBEDDING in self._places and self._tensor(_EMBEDDING).tobytes() != self._tensor(_HEAD).tobytes():
+        if _EMBEDDING in self._keys and self._tensor(_EMBEDDING).tobytes() != self._tensor(_HEAD).tobytes():
             raise ValueError(f"{self._folder}: tie_word_embeddings is true, but {_HEAD} differs from {_EMBEDDING}")
-        self._places[_EMBEDDING] = self._places.pop(_HEAD)
-        self._shapes[_EMBEDDING] = self._shapes.pop(_HEAD)
+        self._keys[_EMBEDDING] = self._keys.pop(_HEAD)

@@ -1,6 +1,6 @@
 """A model's leaves by name, and the interface of whatever supplies them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 import jax
@@ -23,6 +23,13 @@ def parse_dtype(dtype: Any, option: str = "dtype", choices: Mapping[str, np.dtyp
 def parameters(model: nnx.Module) -> dict[str, nnx.Variable[Any]]:
     """Keyed by dotted path, such as `layers.0.mlp.down_proj.weight`."""
     return {".".join(map(str, path)): leaf for path, leaf in nnx.iter_graph(model) if isinstance(leaf, nnx.Variable)}
+
+
+def fill(module: nnx.Module, read: Callable[[Shapes], Mapping[str, jax.Array]]) -> None:
+    """Puts arrays in place of a module's shapes."""
+    leaves = parameters(module)
+    for name, array in read({name: leaf.get_value() for name, leaf in leaves.items()}).items():
+        leaves[name].set_value(array)
 
 
 def leaf_name(path: Any) -> str:

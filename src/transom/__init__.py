@@ -4,6 +4,11 @@ from transom.engine.in_jit import Generation, generate
 from transom.engine.llm import LLM
 from transom.engine.outputs import CompletionDelta, CompletionOutput, RequestOutput
 from transom.engine.sampling_params import SamplingParams
+from transom.engine.speculative.draft_model import DraftModel
+from transom.engine.speculative.eagle3 import Eagle3
+from transom.engine.speculative.medusa import Medusa
+from transom.engine.speculative.ngram import NGram
+from transom.engine.speculative.proposer import DraftContext, Proposer
 from transom.models import load, save
 
 __version__ = "0.1.0"
@@ -11,7 +16,13 @@ __all__ = [
     "LLM",
     "CompletionDelta",
     "CompletionOutput",
+    "DraftContext",
+    "DraftModel",
+    "Eagle3",
     "Generation",
+    "Medusa",
+    "NGram",
+    "Proposer",
     "RequestOutput",
     "SamplingParams",
     "__version__",

@@ -5,7 +5,7 @@ import types
 import numpy as np
 
 from transom.engine.intake import Intake
-from transom.engine.limits import Limits
+from transom.engine.limits import Limits, Rounds
 from transom.engine.loop import Loop
 from transom.engine.request import Sample
 from transom.engine.scheduler import Scheduler
@@ -38,7 +38,8 @@ class FakeRunner:
         self.layout, self.limits, self.buckets = layout, limits, Bucket.all(layout, limits)
         self.pool = np.full((limits.num_pages, PAGE_SIZE), -1)
         self.last_tokens = np.full(limits.max_num_seqs, -1)
-        self.weights, self.batches = 0, []
+        self.cached = np.zeros(limits.max_num_seqs, int)
+        self.weights, self.batches, self.rng = 0, [], np.random.default_rng(0)
 
     def launch(self, batch):
         self.batches.append(batch)
@@ -50,18 +51,38 @@ class FakeRunner:
         for row, slot in enumerate(step.slots[: len(batch.chunks)]):
             start, stop = step.cu_q_lens[row : row + 2]
             tokens = step.tokens[start:stop].tolist()
+            length = step.lengths[row] - (stop - start)
+            if step.tokens[row if bucket.decode_steps else start] == FROM_STATE:
+                length = self.cached[slot]
             if bucket.decode_steps:
-                tokens = [int(step.tokens[row])] + [FROM_STATE] * (stop - start - 1)
-            samples = [self.feed(step, row, slot, token, len(tokens) - i) for i, token in enumerate(tokens)]
+                count = self.gain(step, row, length) if bucket.drafts else stop - start
+                tokens = [int(step.tokens[row])] + [FROM_STATE] * (count - 1)
+            samples = [self.feed(step, row, slot, token, length + i) for i, token in enumerate(tokens)]
             results.append(samples if bucket.decode_steps else samples[-1:])
-        return types.SimpleNamespace(batch=batch, read=lambda: results, compiled=False)
+            self.cached[slot] = length + len(tokens)
+        drafted = np.zeros(len(results), int)
+        return types.SimpleNamespace(batch=batch, read=lambda: results, drafted=lambda: drafted, compiled=False)
 
-    def feed(self, step, row, slot, token, from_end):
+    def gain(self, step, row, length):
+        """Rounds leave junk in every place that they may use, and gain any number of tokens."""
+        rounds = self.limits.rounds
+        for position in range(length, length + rounds.gain + rounds.scratch):
+            self.pool.flat[[each[-1] for each in self.places(step, row, position)]] = -2
+        return self.rng.integers(rounds.per_call, rounds.gain + 1)
+
+    def places(self, step, row, position):
+        """For each group, where the pool has what a query sees, and then its own key."""
         places = []
         for group, reach in enumerate(self.layout.groups):
-            position = step.kv_lens[group, row] - from_end
-            positions = np.array([*in_view(position, reach), position])
-            places.append(step.page_tables[group][row, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE)
+            own = position - (step.lengths[row] - step.kv_lens[group, row])
+            positions = np.array([*in_view(own, reach), own])
+            pages = step.page_tables[group][row, positions // PAGE_SIZE]
+            assert pages.min() >= 0
+            places.append(pages * PAGE_SIZE + positions % PAGE_SIZE)
+        return places
+
+    def feed(self, step, row, slot, token, position):
+        places = self.places(step, row, position)
         token = int(self.last_tokens[slot]) if token == FROM_STATE else token
         key = key_of(self.weights, token, [self.pool.flat[each[:-1]].tolist() for each in places])
         self.pool.flat[[each[-1] for each in places]] = key
@@ -76,13 +97,28 @@ class FakeEngine:
     """The real intake, loop and scheduler, turned by hand. The default pool is the smallest that start-up accepts."""
 
     def __init__(
-        self, windows=(None,), *, chunk=16, steps=1, slots=4, max_len=48, pages=None, caching=True, sink_tokens=0
+        self,
+        windows=(None,),
+        *,
+        chunk=16,
+        steps=1,
+        slots=4,
+        max_len=48,
+        pages=None,
+        caching=True,
+        sink_tokens=0,
+        rounds=None,
     ):
         layers = [Reach(window, sink_tokens) for window in windows]
         self.layout = KVLayout.plan(layers, page_size=PAGE_SIZE, kv_heads=1, head_dim=1, dtype=np.float32)
         pages = pages or self.layout.sequence_pages(max_len, 2 * chunk)
         self.limits = Limits(
-            max_model_len=max_len, max_num_seqs=slots, max_num_batched_tokens=chunk, num_pages=pages, decode_steps=steps
+            max_model_len=max_len,
+            max_num_seqs=slots,
+            max_num_batched_tokens=chunk,
+            num_pages=pages,
+            decode_steps=steps,
+            rounds=rounds and Rounds(*rounds, back_off=False),
         )
         self.scheduler, self.runner = Scheduler(self.layout, self.limits), FakeRunner(self.layout, self.limits)
         self.loop = Loop(self.scheduler, self.runner)

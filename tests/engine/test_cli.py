@@ -118,3 +118,19 @@ def test_an_unknown_hub_model_is_one_line(python, tmp_path):
     done = python("-m", "transom", "generate", "hi", "--model", "nobody/nothing", env=offline)
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (1, "", 1)
     assert "'nobody/nothing' is not a folder, and the Hugging Face hub did not supply it" in done.stderr
+
+
+def test_speculation_keeps_the_text_and_reports_its_acceptance(capsys):
+    flags = ["generate", "a b", "--model", MODEL, "--temperature", 2, "--seed", 3, "--ignore-eos", "--max-tokens", 9]
+    _, plain, _ = run(capsys, *flags)
+    drafting = ["--speculative", f"draft:{MODEL}", "--num-speculative-tokens", 3]
+    assert run(capsys, *flags, *drafting) == (0, plain, "Accepted 6 of 6 drafted tokens (100%), 4.00 tokens a round\n")
+    stop = plain[len(plain) // 2 - 1 :][:2]  # A stop string within a run of accepted drafts.
+    assert run(capsys, *flags, *drafting, "--stop", stop)[1] == plain[: plain.index(stop)] + "\n"
+    for bad, cause in (
+        ("--speculative=eagle3", "must be ngram, draft:SOURCE"),
+        ("--num-speculative-tokens=2", "needs"),
+    ):
+        status, out, err = run(capsys, *flags, bad)
+        assert (status, out, err.count("\n")) == (1, "", 1)
+        assert cause in err

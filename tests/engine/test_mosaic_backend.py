@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import transom
+from tests.engine.speculative.scripted import TREE, Scripted, few_shapes
 from tests.engine.test_paging import around_launch, fill_free_pages
 from tests.tiny import GEMMA, Tiny, params, random_prompts
 from transom.engine.step_input import Bucket
@@ -81,3 +82,16 @@ def test_8_bit_pages_and_sink_tokens_agree_with_xla(tmp_path, options):
     [scores] = tiny.llm(**options, attention_backend="xla").score([result.prompt_token_ids + out.token_ids])
     # The backends' roundings differ, which now and then moves a stored value by a whole step.
     np.testing.assert_allclose(out.token_logprobs, scores[-40:], rtol=0, atol=0.08)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["draft", "tree"])
+def test_mosaic_verifies_drafts(tmp_path, kind):
+    tiny = Tiny.write(tmp_path, "gemma3_text", std=0.1, **MODELS["gemma3_text"])
+    options = {"dtype": "float16", "page_size": 16, "kv_cache_memory_bytes": 2**24, "attention_backend": "mosaic"}
+    prompts, proposer = random_prompts(2, 31, 90), transom.DraftModel(tiny.folder, back_off=False)
+    if kind == "tree":
+        proposer = Scripted(few_shapes(tiny.llm(**options)).generate(prompts, params(80)), [4, 0, 2], TREE)
+    llm = few_shapes(tiny.llm(**options, speculative=proposer))
+    tiny.check(llm.generate(prompts, params(80)), atol=0.02)
+    assert llm.stats()["accepted_tokens"] > 40

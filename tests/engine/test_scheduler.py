@@ -85,6 +85,10 @@ class Histories(RuleBasedStateMachine):
         ((8,), {"chunk": 16, "steps": 8, "caching": False}),
         ((3, 7), {"chunk": 3, "steps": 2, "sink_tokens": 5}),
         ((6, None), {"chunk": 64, "steps": 3, "pages": 50}),
+        # Rounds: how many a call, their gain, their scratch places, and the most sequences.
+        ((3, 9, None), {"chunk": 6, "steps": 3, "rounds": (1, 3, 0, 2)}),
+        ((5,), {"chunk": 16, "rounds": (2, 6, 5, 3), "sink_tokens": 2}),
+        ((6, None), {"chunk": 64, "steps": 2, "pages": 60, "rounds": (2, 10, 3, 4)}),
     ],
 )
 def test_any_history_loses_no_page_and_ends_every_request_rightly(windows, options):

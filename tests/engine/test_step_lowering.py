@@ -6,6 +6,7 @@ import types
 
 import pytest
 
+import transom
 from transom import LLM
 from transom.engine.attention_plan import plan_attention
 from transom.engine.programs import jitted_step
@@ -40,4 +41,22 @@ def test_every_layer_uses_the_mosaic_kernels(model_type, decode_steps, options, 
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
     assert "mosaic_gpu" in text
     assert text.count("call @mosaic_attention") == text.count("call @mosaic_write") == 3
+    assert "xla_attention" not in text
+
+
+@pytest.mark.skipif(not has_mosaic(), reason="the Mosaic kernels need a newer JAX")
+@pytest.mark.parametrize(("kind", "drafts", "calls"), [("Medusa", True, 3), ("Eagle3", True, 5), ("Eagle3", False, 4)])
+def test_speculation_uses_the_mosaic_kernels(kind, drafts, calls, tmp_path, monkeypatch):
+    fields = {"model_type": "gemma3_text", "num_hidden_layers": 1, "medusa_num_heads": 3}
+    (tmp_path / "config.json").write_text(json.dumps(SIZES | fields))
+    proposer = getattr(transom, kind)(tmp_path, load_format="dummy")
+    options = {"config": SIZES | {"model_type": "gemma3_text"}, "max_model_len": 512, "kv_cache_memory_bytes": 2**22}
+    runner = LLM(tmp_path, load_format="dummy", dtype="float16", speculative=proposer, **options)._runner
+    bucket = dataclasses.replace(runner._buckets[-1], decode_steps=2, drafts=drafts)
+    monkeypatch.setattr(dispatch, "default_device", lambda: HOPPER)
+    plan = plan_attention(runner.model, HOPPER, guest=runner.modules.proposer._attention_specs)
+    step = jitted_step(runner._structure, dataclasses.replace(runner._config, attention=plan), bucket)
+    traced = step.trace(runner._weights, *runner._buffers, bucket.pack(None, num_slots=1))
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert text.count("call @mosaic_attention") == text.count("call @mosaic_write") == calls
     assert "xla_attention" not in text

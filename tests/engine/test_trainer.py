@@ -209,9 +209,9 @@ def test_the_dry_run_covers_every_program_and_counts_no_pool(llama, caplog):
         llm = llama.llm(config=llama.reference.config.to_dict() | sizes, load_format="dummy", **options)
     assert ["0.50 GiB of KV cache" in record.message for record in caplog.records if record.name == "transom"] == [True]
     runner = llm._runner
-    kept, workspace = programs.working_bytes(runner.model, runner._config, runner._device, llm._limits)
+    kept, workspace = programs.working_bytes(runner.modules, runner._config, runner._device, llm._limits)
     assert kept == sum(leaf.nbytes for leaf in jax.tree.leaves(runner._buffers[1]))
-    compiled = programs.compile_steps(runner.model, runner._config, llm._limits, runner._device, runner._buckets)
+    compiled = programs.compile_steps(runner.modules, runner._config, llm._limits, runner._device, runner._buckets)
     scored = np.zeros((2048, 64), np.float32), np.zeros(2048, np.int32)
     compiled.append(programs.jitted_score(runner._structure).lower(runner._weights, *scored).compile())
     needs = [each.memory_analysis().temp_size_in_bytes for each in compiled]

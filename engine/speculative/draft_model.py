@@ -1,0 +1,80 @@
+"""Drafts by running a smaller model."""
+
+import jax
+from flax import nnx
+
+from transom.engine.checks import check_int
+from transom.engine.speculative.proposer import MAX_DRAFTS, DraftContext, Proposer, copy_of
+from transom.engine.speculative.tree import chain
+from transom.models import CausalLM
+from transom.models.draft_checkpoint import check_fit
+from transom.models.hub import Source
+from transom.models.layers import Attend, AttentionSpec
+from transom.models.loading import Checkpoint
+
+
+class DraftModel(Proposer):
+    """Samples drafts from another model with the same vocabulary. Its keys and values share the KV cache's budget.
+
+    Args:
+        source: A checkpoint, or a model from `transom.load`. It runs in the dtype of the model that it drafts for.
+        num_tokens: Drafts in a round.
+        revision: As for `transom.load`.
+        load_format: As for `transom.load`.
+        back_off: As for `Proposer`.
+    """
+
+    def __init__(
+        self,
+        source: Source | CausalLM,
+        num_tokens: int = 4,
+        *,
+        revision: str | None = None,
+        load_format: str = "auto",
+        back_off: bool = True,
+    ) -> None:
+        if isinstance(source, CausalLM) and (revision is not None or load_format != "auto"):
+            raise ValueError("revision and load_format apply to a checkpoint, not to a loaded model")
+        self.parents = chain(check_int("num_tokens", num_tokens, 1, MAX_DRAFTS))
+        self.back_off = back_off
+        self._source, self._revision, self._load_format = source, revision, load_format
+
+    def bind(self, target: CausalLM) -> Proposer:
+        if isinstance(self._source, CausalLM):
+            _check_vocabulary("the draft model", self._source, target)
+            return copy_of(self, target.dtype)
+        checkpoint = Checkpoint.open(self._source, revision=self._revision, load_format=self._load_format)
+        shapes = checkpoint.build(target.dtype)
+        _check_vocabulary(self._source, shapes, target)
+        bound = copy_of(self)
+        bound._source = nnx.data(checkpoint.fill(shapes))
+        return bound
+
+    def propose(self, context: DraftContext) -> jax.Array:
+        def advance(tokens: jax.Array, _: None, attend: Attend) -> tuple[jax.Array, None]:
+            return self._model.logits(self._model.hidden_states(tokens, attend)[-1]), None
+
+        return context._continue(advance, context.tokens[:, -1], None, range(1, len(self.parents) + 1))
+
+    @property
+    def _model(self) -> CausalLM:
+        assert isinstance(self._source, CausalLM)
+        return self._source
+
+    @property
+    def _attention_specs(self) -> list[AttentionSpec]:
+        return self._model.attention_specs
+
+    def _observe(
+        self, target: CausalLM, tokens: jax.Array, following: jax.Array, features: jax.Array | None, attend: Attend
+    ) -> None:
+        self._model.hidden_states(tokens, attend)
+
+
+def _check_vocabulary(name: object, draft: CausalLM, target: CausalLM) -> None:
+    check_fit(name, "vocabulary", draft.vocab_size, target.vocab_size)
+    files = draft.side_files, target.side_files
+    if len({each.get("tokenizer.json") for each in files} - {None}) == 2:
+        own, targets = (each.json("tokenizer.json").get("model", {}).get("vocab") for each in files)
+        if own != targets:
+            raise ValueError(f"{name} does not fit the model: its tokenizer.json has another vocabulary")

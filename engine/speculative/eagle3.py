@@ -1,0 +1,76 @@
+"""Drafts with an EAGLE-3 head."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from transom.engine.checks import check_int
+from transom.engine.speculative.proposer import MAX_DRAFTS, DraftContext, Proposer, copy_of
+from transom.engine.speculative.tree import chain
+from transom.models import CausalLM
+from transom.models.draft_checkpoint import DraftCheckpoint, check_fit
+from transom.models.eagle3 import Eagle3Head, load_head
+from transom.models.hub import Source
+from transom.models.layers import Attend, AttentionSpec
+
+
+class Eagle3(Proposer):
+    """Drafts a chain with one layer that was trained on three of the model's hidden states.
+
+    Args:
+        source: The draft's hub id or folder.
+        num_tokens: Drafts in a round.
+        revision: As for `transom.load`.
+        load_format: As for `transom.load`.
+        back_off: As for `Proposer`.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        num_tokens: int = 4,
+        *,
+        revision: str | None = None,
+        load_format: str = "auto",
+        back_off: bool = True,
+    ) -> None:
+        self.parents = chain(check_int("num_tokens", num_tokens, 1, MAX_DRAFTS))
+        self.back_off = back_off
+        self._source, self._revision, self._load_format = source, revision, load_format
+        self._loaded: Eagle3Head | None = nnx.data(None)
+
+    def bind(self, target: CausalLM) -> Proposer:
+        bound = copy_of(self, target.dtype)
+        if bound._loaded is None:
+            checkpoint = DraftCheckpoint.open(self._source, revision=self._revision, load_format=self._load_format)
+            bound._loaded = load_head(checkpoint, target)
+        head = bound._head
+        check_fit(self._source, "vocabulary", head.vocab_size, target.vocab_size)
+        check_fit(self._source, "width", head.fc.weight.shape[0] // len(head.taps), target.width)
+        bound.taps = head.taps
+        return bound
+
+    def propose(self, context: DraftContext) -> jax.Array:
+        def advance(tokens: jax.Array, x: jax.Array, attend: Attend) -> tuple[jax.Array, jax.Array]:
+            x = self._head(context.target, tokens, x, attend)
+            return self._head.logits(x), x
+
+        assert context.features is not None
+        first = context.sample(self._head.logits(context.features), 1)
+        rest = context._continue(advance, first, context.features, range(2, len(self.parents) + 1))
+        return jnp.concatenate([first[:, None], rest], axis=1)
+
+    @property
+    def _head(self) -> Eagle3Head:
+        assert self._loaded is not None
+        return self._loaded
+
+    @property
+    def _attention_specs(self) -> list[AttentionSpec]:
+        return [self._head.midlayer.self_attn.spec]
+
+    def _observe(
+        self, target: CausalLM, tokens: jax.Array, following: jax.Array, features: jax.Array | None, attend: Attend
+    ) -> jax.Array:
+        assert features is not None
+        return self._head(target, following, self._head.fc(features), attend)

@@ -1,0 +1,142 @@
+"""What a proposer is, and what it is given."""
+
+import abc
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+
+from transom.engine.adjustments import Adjustments
+from transom.engine.attention_plan import AttentionPlan
+from transom.engine.checks import check_flag, check_int
+from transom.engine.sampling import Settings, sample
+from transom.engine.step import Cache, attend_in_pages
+from transom.engine.step_input import StepInput
+from transom.models import CausalLM
+from transom.models.layers import Attend, AttentionSpec
+
+MAX_DRAFTS = 127
+Module = TypeVar("Module", bound=nnx.Module)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DraftContext:
+    """The sequences for which a proposer drafts. Rows of length 0 are padding."""
+
+    target: CausalLM
+    tokens: jax.Array  # [seqs, lookback]: each sequence's last tokens, after -1 where it is shorter.
+    lengths: jax.Array  # [seqs]
+    features: jax.Array | None  # [seqs, size]: what `taps` read at the token before the last.
+    _inputs: StepInput
+    _adjustments: Adjustments | None
+    _cache: Cache
+    _plan: AttentionPlan | None
+
+    def sample(self, logits: jax.Array, depth: jax.typing.ArrayLike) -> jax.Array:
+        """Draws from `[seqs, vocab]` logits as the model will for the token that comes `depth` after the last.
+
+        It uses the same settings and random numbers, so equal logits give equal tokens.
+        """
+        inputs, lengths = self._inputs, self.lengths + depth - 1
+        settings = Settings._make(inputs.settings)._replace(reports_top=jnp.zeros_like(inputs.settings[0]))
+        adjust = self._adjustments and self._adjustments.applied_to(inputs.slots, lengths, settings)
+        return sample(logits.astype(jnp.float32), settings, inputs.keys, lengths, adjust=adjust).tokens
+
+    def _continue(
+        self,
+        advance: Callable[[jax.Array, Any, Attend], tuple[jax.Array, Any]],
+        tokens: jax.Array,
+        carry: Any,
+        depths: range,
+    ) -> jax.Array:
+        """Drafts at each of `depths`, from `advance(tokens, carry, attend) -> (logits, carry)`.
+
+        Its layers store their first keys at the last token's place, and later ones after that.
+        """
+        plan = self._plan
+        assert plan is not None
+
+        def one(
+            state: tuple[Cache, jax.Array, Any], index: jax.Array
+        ) -> tuple[tuple[Cache, jax.Array, Any], jax.Array]:
+            cache, tokens, carry = state
+            inputs = self._inputs.ending_at(jnp.where(self.lengths > 0, self.lengths + index, 0))
+            logits, carry = advance(tokens, carry, attend_in_pages(cache, plan, inputs, None, len(tokens)))
+            tokens = self.sample(logits, depths.start + index)
+            return (cache, tokens, carry), tokens
+
+        (cache, _, _), drafts = lax.scan(one, (self._cache, tokens, carry), jnp.arange(len(depths), dtype=jnp.int32))
+        self._cache[:] = cache
+        return drafts.T
+
+
+class Proposer(nnx.Module):
+    """Guesses how sequences go on. Whatever it guesses, the answers are those of plain decoding.
+
+    It is a Flax module, so the arrays among its attributes reach the step as arguments.
+
+    Attributes:
+        parents: For each draft, the earlier draft that it follows, or -1 if it follows the sequence.
+        lookback: How many of a sequence's last tokens `propose` is shown, up to `max_model_len`.
+        taps: The model's layers whose inputs `propose` is shown. The number of layers means the last one's output.
+        back_off: Whether `LLM` stops drafting while that is slower than plain decoding.
+    """
+
+    parents: Sequence[int] = ()
+    lookback: int = 1
+    taps: Sequence[int] = ()
+    back_off: bool = True
+
+    def bind(self, target: CausalLM) -> "Proposer":
+        """A proposer that is ready for `target`, whose arrays may be mere shapes. It raises if it does not fit."""
+        return self
+
+    @abc.abstractmethod
+    def propose(self, context: DraftContext) -> jax.Array:
+        """`[seqs, len(parents)]` token ids, with -1 for no guess. It runs under `jax.jit`."""
+        raise NotImplementedError(f"{type(self).__name__} must define propose")
+
+    @property
+    def _attention_specs(self) -> list[AttentionSpec]:
+        """Of layers of its own, which get pages beside the model's."""
+        return []
+
+    def _observe(
+        self, target: CausalLM, tokens: jax.Array, following: jax.Array, features: jax.Array | None, attend: Attend
+    ) -> jax.Array | None:
+        """Sees every token that the model keeps, on a flat axis. A sequence's last result becomes its `features`."""
+        return features
+
+
+def bind_proposer(speculative: Any, target: CausalLM) -> Proposer | None:
+    """Checks the option `speculative`, and returns a copy that later changes to it do not reach."""
+    if speculative is None:
+        return None
+    if not isinstance(speculative, Proposer):
+        raise ValueError(f"speculative must be a proposer, such as transom.NGram(), got {speculative!r}")
+    with jax.ensure_compile_time_eval():  # Reading a checkpoint is not part of a caller's trace.
+        bound = speculative.bind(target)
+    if not isinstance(bound, Proposer):
+        raise ValueError(f"{type(speculative).__name__}.bind must return a proposer, got {bound!r}")
+    proposer, name = copy_of(bound), type(bound).__name__
+    if type(proposer).propose is Proposer.propose:
+        raise ValueError(f"{name} must define propose")
+    check_int(f"the number of {name}'s parents", len(proposer.parents), 1, MAX_DRAFTS)
+    proposer.parents = nnx.static(
+        tuple(check_int(f"{name}.parents[{n}]", parent, -1, n - 1) for n, parent in enumerate(proposer.parents))
+    )
+    proposer.taps = tuple(check_int(f"each of {name}.taps", tap, 0, len(target.layers)) for tap in proposer.taps)
+    proposer.lookback = check_int(f"{name}.lookback", proposer.lookback, 1, 2**20)
+    proposer.back_off = check_flag(f"{name}.back_off", proposer.back_off)
+    return proposer
+
+
+def copy_of(module: Module, dtype: jax.typing.DTypeLike | None = None) -> Module:
+    """Over the same buffers, but for floats that must be cast to `dtype`."""
+    return jax.tree.map(
+        lambda x: x.astype(dtype) if dtype is not None and jnp.issubdtype(x.dtype, jnp.floating) else x, module
+    )

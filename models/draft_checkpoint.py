@@ -1,0 +1,82 @@
+"""The files in which heads that draft for a model are published."""
+
+import dataclasses
+from collections.abc import Callable, Collection
+from pathlib import Path
+
+import numpy as np
+from flax import nnx
+
+from transom.models import hub
+from transom.models.config import Config
+from transom.models.dummy_weights import DummyWeights
+from transom.models.files import CONFIG, SideFiles
+from transom.models.hf_layout import read_leaves
+from transom.models.loading import check_load_format
+from transom.models.safetensors_weights import INDEX_FILE, SINGLE_FILE, Shards, shard_names
+from transom.models.torch_archive import TorchArchive
+from transom.models.weights import fill
+
+_FILES = ("medusa_lm_head.safetensors", "medusa_lm_head.pt", SINGLE_FILE, INDEX_FILE, "pytorch_model.bin")
+
+
+def check_fit(draft: object, what: str, own: int, targets: int) -> None:
+    if own != targets:
+        raise ValueError(f"{draft} does not fit the model: its {what} is {own}, and the model's is {targets}")
+
+
+@dataclasses.dataclass(frozen=True)
+class DraftCheckpoint:
+    name: str
+    config: Config
+    tensors: Shards | TorchArchive | None  # None stands for random weights.
+
+    @classmethod
+    def open(cls, source: hub.Source, *, revision: str | None, load_format: str) -> "DraftCheckpoint":
+        check_load_format(load_format)
+        folder = hub.fetch(source, [CONFIG], revision)
+        config = Config(SideFiles.read(folder).json(CONFIG), str(Path(source) / CONFIG))
+        if load_format == "dummy":
+            return cls(str(source), config, None)
+
+        def download(names: list[str]) -> None:
+            if not hub.is_local(source):
+                hub.fetch(source, names, revision=folder.name)
+
+        for name in _FILES:
+            download([name])
+            if (folder / name).is_file():
+                if name.endswith((".pt", ".bin")):
+                    return cls(str(source), config, TorchArchive(folder / name))
+                names = shard_names(folder) if name == INDEX_FILE else [name]
+                download(names)
+                return cls(str(source), config, Shards(folder, names))
+        raise FileNotFoundError(f"{source} has none of {', '.join(_FILES)}")
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return self.tensors.shapes if self.tensors else {}
+
+    def read_ids(self, name: str, count: int, vocab_size: int, *, offsets: bool = False) -> np.ndarray:
+        """A map from `count` draft tokens to the model's ids. With `offsets` it is stored as id minus index."""
+        if self.tensors is None:
+            return np.arange(count, dtype=np.int32)
+        if name not in self.shapes:
+            raise ValueError(f"{self.name} lacks the tensor {name}")
+        ids = self.tensors.read(name)
+        if ids.shape != (count,) or ids.dtype.kind not in "iu":
+            raise ValueError(f"{self.name}: {name} must be {count} integers, and is {ids.dtype}{list(ids.shape)}")
+        ids = ids.astype(np.int64) + np.arange(count) * offsets
+        if ids.min() < 0 or ids.max() >= vocab_size:
+            raise ValueError(f"{self.name}: {name} leads outside the model's vocabulary of {vocab_size}")
+        return ids.astype(np.int32)
+
+    def fill(self, module: nnx.Module, stored_name: Callable[[str], str], among: Collection[str]) -> None:
+        """The module's leaves must account for all tensors in `among`."""
+        if (tensors := self.tensors) is None:
+            return fill(module, DummyWeights(self.config).read)
+        shapes = {name: tensors.shapes[name] for name in among}
+        fill(
+            module,
+            lambda wanted: read_leaves(self.name, wanted, stored_name=stored_name, shapes=shapes, read=tensors.read),
+        )

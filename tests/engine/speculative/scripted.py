@@ -1,0 +1,73 @@
+"""A proposer that knows the answers, and is wrong on cue."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import transom
+from tests.tiny import VOCAB
+from transom.engine.speculative.tree import Tree, chain
+
+CHAIN = chain(4)
+TREE = (-1, -1, 0, 1, 1, 2, 4, 4, 7)  # Its deepest path, drafts 1, 4, 7 and 8, is not stored in order.
+
+
+class Scripted(transom.Proposer):
+    """After `n` tokens, the first `right[n % len(right)]` drafts on the deepest path are right, and no others."""
+
+    lookback, back_off = 3, False
+
+    def __init__(self, results, right, parents=CHAIN):
+        texts = [each.prompt_token_ids + out.token_ids for each in results for out in each.outputs]
+        self.texts = jnp.array([[-1] * 3 + text + [0] * (300 - len(text)) for text in texts])
+        self.right, self.parents = jnp.array(np.resize(right, 300)), parents
+
+    def propose(self, context):
+        tree, lengths = Tree(self.parents), context.lengths[:, None]
+        row = (self.texts[:, lengths + np.arange(3)[None]] == context.tokens[None]).sum(axis=2).argmax(axis=0)
+        depths, deepest = tree.depths[None, 1:], np.isin(np.arange(1, tree.nodes), tree.paths[tree.depths.argmax()])
+        truth = self.texts[row[:, None], lengths + 2 + depths]
+        return jnp.where(deepest[None] & (depths <= self.right[lengths]), truth, (truth + 1) % VOCAB)
+
+
+def assert_same_answers(results, expected, atol=1e-4):
+    for result, other in zip(results, expected, strict=True):
+        for out, plain in zip(result.outputs, other.outputs, strict=True):
+            for field in ("token_ids", "text", "finish_reason", "stop_reason"):
+                assert getattr(out, field) == getattr(plain, field)
+            np.testing.assert_allclose(out.token_logprobs, plain.token_logprobs, rtol=0, atol=atol)
+            for ours, theirs in zip(out.top_logprobs or (), plain.top_logprobs or (), strict=True):
+                np.testing.assert_allclose(sorted(ours.values()), sorted(theirs.values()), rtol=0, atol=atol)
+
+
+def few_shapes(llm):
+    """Pads every decoding batch to the widest, so that there are fewer steps to compile."""
+    runner = llm._runner
+    widest = {(bucket.decode_steps, bucket.drafts): bucket for bucket in runner._buckets}
+    runner._buckets = list(widest.values())
+    return llm
+
+
+def recording(proposer):
+    """The proposer, and a function that lists each whole text that it was shown with the drafts that it made."""
+    seen = []
+
+    def note(tokens, lengths, drafts):
+        rows = zip(tokens.tolist(), lengths.tolist(), drafts.tolist(), strict=True)
+        seen.extend((text[-length:], guesses) for text, length, guesses in rows if length)
+
+    class Recording(type(proposer)):
+        lookback = 256
+
+        def propose(self, context):
+            drafts = super().propose(context)
+            jax.debug.callback(note, context.tokens, context.lengths, drafts)
+            return drafts
+
+    def everything():
+        jax.effects_barrier()
+        assert len(seen) > 10
+        return seen
+
+    proposer.__class__ = Recording
+    return proposer, everything
