@@ -1,0 +1,89 @@
+"""What a round of speculation costs beside a plain step, through `LLM.generate`, on random weights.
+
+Random drafts are never accepted, so with them a token costs one whole round. For the scripted figure, a logit bias
+makes the model repeat one token, and the drafts are overwritten so that exactly two of four are right.
+"""
+
+import argparse
+import gc
+import json
+import tempfile
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from decode import SHAPES, config_of, dummy_model, step_seconds
+
+import transom
+
+FORCED = 7
+SCRIPT = np.array([FORCED, FORCED, FORCED + 1, FORCED + 1])
+
+
+class Constant(transom.Proposer):
+    """It costs nothing, which leaves the verifier's time."""
+
+    parents, back_off = (-1, 0, 1, 2), False
+
+    def propose(self, context: transom.DraftContext) -> jax.Array:
+        return jnp.tile(SCRIPT, (len(context.lengths), 1))
+
+
+class ScriptedEagle(transom.Eagle3):
+    def propose(self, context: transom.DraftContext) -> jax.Array:
+        drafts = super().propose(context)
+        return jnp.where(drafts < 0, drafts, SCRIPT[None])  # XLA must still compute them.
+
+
+def token_seconds(
+    llm: transom.LLM, vocab: int, batch: int, context: int, bias: dict | None = None
+) -> tuple[float, str]:
+    """Seconds for a token of each sequence, and what was drafted meanwhile."""
+
+    def generate(prompts: np.ndarray, new_tokens: int) -> None:
+        params = transom.SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True, logit_bias=bias)
+        assert all(result.num_cached_tokens == 0 for result in llm.generate(prompts, params, use_tqdm=False))
+
+    steps, before = 512 if jax.default_backend() == "gpu" else 48, llm.stats()
+    seconds = step_seconds(generate, vocab, batch, context, steps=steps, repeats=3)
+    rounds, accepted = (llm.stats()[name] - before[name] for name in ("draft_rounds", "accepted_tokens"))
+    return seconds, f"{rounds} rounds of {1 + accepted / rounds:.2f} tokens" if rounds else ""
+
+
+def main() -> None:
+    on_gpu = jax.default_backend() == "gpu"
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shape", choices=SHAPES, default="llama-3.1-8b" if on_gpu else "smollm2-135m")
+    parser.add_argument("--batch", type=int, default=1)
+    parser.add_argument("--context", type=int, default=1024 if on_gpu else 128)
+    args = parser.parse_args()
+    config = config_of(args.shape)
+    model, forced = dummy_model(config), {FORCED: 100.0}
+    with tempfile.TemporaryDirectory() as folder:
+        (Path(folder) / "config.json").write_text(
+            json.dumps(config | {"num_hidden_layers": 1, "draft_vocab_size": 32000})
+        )
+        eagle, scripted = (kind(folder, load_format="dummy").bind(model) for kind in (transom.Eagle3, ScriptedEagle))
+    scripted.back_off = False
+
+    print(f"{args.shape} on {jax.devices()[0].device_kind}, JAX {jax.__version__}, {args.batch} x {args.context}:")
+    print("| case | ms a token | speed against plain | |\n|---|---|---|---|")
+    plain = {}
+    for proposer, cases in [
+        (None, {"plain": None, "plain with the bias": forced}),
+        (Constant(), {"verifying 4 drafts": None}),
+        (scripted, {"a whole EAGLE-3 round": None, "EAGLE-3, scripted to 3 tokens a round": forced}),
+        (eagle, {"useless EAGLE-3 drafts, backing off": None}),
+    ]:
+        with transom.LLM(model, speculative=proposer, max_num_seqs=args.batch, max_model_len=4096) as llm:
+            llm._runner._buckets = [each for each in llm._runner._buckets if each.seqs == args.batch]  # Compile few.
+            for name, bias in cases.items():
+                seconds, drafted = token_seconds(llm, config["vocab_size"], args.batch, args.context, bias)
+                speed = plain.setdefault(bias is None, seconds) / seconds
+                print(f"| {name} | {seconds * 1e3:.3f} | {speed:.2f}x | {drafted} |", flush=True)
+        gc.collect()
+
+
+if __name__ == "__main__":
+    main()
