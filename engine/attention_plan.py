@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 
 from transom.engine.checks import check_int
-from transom.kvcache.layout import KVLayout, Reach
-from transom.models import CausalLM
-from transom.models.layers import AttentionSpec
+from transom.kvcache.layout import Geometry, KVLayout, Place, Reach
+from transom.models.anatomy import Anatomy
+from transom.models.attend import AttentionSpec
+from transom.models.causal_lm import CausalLM, anatomy, dtype_of
+from transom.models.rope import GrowingRope
 from transom.models.weights import DTYPES, parse_dtype
 from transom.pallas_kernels.call import Problem
 from transom.pallas_kernels.dispatch import Choice, choose_backend
@@ -25,26 +27,35 @@ _ENDLESS = 2**30  # Positions are int32.
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class AttentionPlan:
     layout: KVLayout
-    choice: Choice
+    places: tuple[Place, ...]  # For each call of `Attend`, as are the next two.
+    problems: tuple[Problem, ...]
+    choices: tuple[Choice, ...]
+    first_state: int  # Among the layout's.
     endless: bool  # No query is further from a key than in training, however long its sequence.
+    rope_length: int  # For which a `GrowingRope` is set.
+    max_len: int
     for_guest: "AttentionPlan | None" = None  # For a proposer's own layers.
 
-    def max_len(self, model: CausalLM) -> int:
-        return _ENDLESS if self.endless else model.max_len
+    @property
+    def summary(self) -> tuple[str, str]:
+        """The backend, or `"mixed"`, and why."""
+        backends, reasons = ({getattr(each, name): None for each in self.choices} for name in ("backend", "reason"))
+        return "mixed" if len(backends) > 1 else next(iter(backends)), "; ".join(reasons)
 
 
 def plan_attention(
     model: CausalLM,
     device: Any,
     *,
+    length: int | None = None,
     page_size: int = 64,
     kv_cache_dtype: str | None = None,
     attention_backend: str = "auto",
     attention_window: int | None = None,
     sink_tokens: int = 0,
-    guest: Sequence[AttentionSpec] = (),
+    guest: Anatomy | None = None,
 ) -> AttentionPlan:
-    """The options are those of `LLM`, and `guest` is a proposer's layers."""
+    """`length` is the longest sequence, if the caller has named one, and `guest` a proposer's. The rest are `LLM`'s."""
     sink_tokens = check_int("sink_tokens", sink_tokens, 0, _ENDLESS)
     limit = None if attention_window is None else check_int("attention_window", attention_window, 1, _ENDLESS)
     if sink_tokens and limit is None:
@@ -54,43 +65,58 @@ def plan_attention(
         """A layer that was trained with a window this short has learnt to do without the first tokens."""
         return Reach(own) if limit is None or (own is not None and own <= limit) else Reach(limit, sink_tokens)
 
-    specs, dtype = model.attention_specs, model.dtype
+    own, dtype = anatomy(model), dtype_of(model)
     if kv_cache_dtype not in (None, "auto"):
         dtype = parse_dtype(kv_cache_dtype, "kv_cache_dtype", KV_DTYPES)
-    layout = KVLayout.plan(
-        [reach(spec.window) for spec in specs],
-        page_size=check_int("page_size", page_size, 1, 1024),
-        dtype=dtype,
-        **_geometry(specs),
-    )
-    if guest:
-        layout = layout.hosting([spec.window for spec in guest], **_geometry(guest))
+    layers = [(reach(window), geometry) for window, geometry in _storing(own.attention)]
+    layout = KVLayout.plan(layers, page_size=check_int("page_size", page_size, 1, 1024), dtype=dtype)
+    layout = layout.hosting(_storing(guest.attention if guest else ()))
+    layout = dataclasses.replace(layout, states=own.recurrent + (guest.recurrent if guest else ()))
+
     endless = limit is not None and limit + sink_tokens <= model.max_len
     if limit is not None and not endless:
         logger.warning(
             "The model's limit of %d tokens holds, since attention_window and sink_tokens exceed it", model.max_len
         )
+    natives = [spec.rope.native for spec in own.attention if isinstance(spec.rope, GrowingRope)]
+    asked = limit + sink_tokens if limit and endless else length or 0
+    rope_length = min(max(asked, min(natives)), model.max_len) if natives else 0
+    max_len = _ENDLESS if endless else rope_length if natives and length is None else model.max_len
+    if max_len < model.max_len:
+        logger.info("Past %d tokens this model's RoPE changes: max_model_len may be up to %d", max_len, model.max_len)
 
-    def plan(layout: KVLayout, specs: Sequence[AttentionSpec]) -> AttentionPlan:
-        choice = choose_backend(attention_backend, decode_problem(model.dtype, specs, layout), device)
-        for_guest = plan(layout.guest, guest) if layout.guest else None
-        return AttentionPlan(layout=layout, choice=choice, endless=endless, for_guest=for_guest)
+    def plan(found: Anatomy, stored: Sequence[Place], first_state: int) -> AttentionPlan:
+        places, unused = list[Place](), iter(stored)
+        for spec in found.attention:
+            places.append(next(unused) if spec.shares is None else places[spec.shares])
+        problems = tuple(_decode_problem(np.dtype(found.query_dtype), spec, layout) for spec in found.attention)
+        return AttentionPlan(
+            layout=layout,
+            places=tuple(places),
+            problems=problems,
+            choices=tuple(choose_backend(attention_backend, problem, device) for problem in problems),
+            first_state=first_state,
+            endless=endless,
+            rope_length=rope_length,
+            max_len=max_len,
+        )
 
-    return plan(layout, specs)
+    for_guest = plan(guest, layout.places[len(layers) :], len(own.recurrent)) if guest and guest.attention else None
+    return dataclasses.replace(plan(own, layout.places, 0), for_guest=for_guest)
 
 
-def _geometry(specs: Sequence[AttentionSpec]) -> dict[str, int]:
-    [(kv_heads, head_dim)] = {(spec.kv_heads, spec.head_dim) for spec in specs}  # A model's pairs are all alike.
-    return {"kv_heads": kv_heads, "head_dim": head_dim}
+def _storing(specs: Sequence[AttentionSpec]) -> list[tuple[int | None, Geometry]]:
+    return [(spec.window, Geometry(spec.kv_heads, spec.head_dim)) for spec in specs if spec.shares is None]
 
 
-def decode_problem(dtype: np.dtype, specs: Sequence[AttentionSpec], layout: KVLayout) -> Problem:
+def _decode_problem(dtype: np.dtype, spec: AttentionSpec, layout: KVLayout) -> Problem:
     return Problem(
         dtype=dtype,
         kv_dtype=layout.dtype,
-        head_dim=layout.head_dim,
+        head_dim=spec.head_dim,
         page_size=layout.page_size,
-        kv_heads=layout.kv_heads,
-        group=max(spec.heads // spec.kv_heads for spec in specs),
+        kv_heads=spec.kv_heads,
+        group=spec.heads // spec.kv_heads,
         scaled=layout.scaled,
+        biased=spec.biased,
     )

@@ -33,6 +33,7 @@ from transom.engine.cli_flags import (
     given_proposer,
 )
 from transom.engine.outputs import NOT_FINITE
+from transom.models.causal_lm import dtype_of
 from transom.models.loading import Checkpoint
 from transom.models.saving import check_destination
 from transom.models.weights import DTYPES
@@ -145,7 +146,7 @@ def _convert(args: argparse.Namespace) -> None:
     with jax.default_device(dispatch.host_device()):  # The model need not fit the GPU.
         model = checkpoint.fill(checkpoint.build(args.dtype or checkpoint.weights.dtype))
     transom.save(model, args.dest, overwrite=args.overwrite)
-    print(f"Saved {args.dest} in {model.dtype}", file=sys.stderr)
+    print(f"Saved {args.dest} in {dtype_of(model)}", file=sys.stderr)
 
 
 def _parser() -> Parser:

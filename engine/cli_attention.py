@@ -9,13 +9,12 @@ from typing import Any
 import jax
 
 import transom
-from transom.engine.attention_plan import AttentionPlan, decode_problem, plan_attention
+from transom.engine.attention_plan import AttentionPlan, plan_attention
 from transom.engine.checks import check_int
 from transom.engine.cli_flags import ATTENTION_FLAGS, LOAD_FLAGS, MODEL_FLAGS, SIZE_FLAGS, given
 from transom.engine.compile_cache import compile_cache_folder
 from transom.engine.limits import requested_limits
 from transom.engine.step_input import Bucket
-from transom.models import CausalLM
 from transom.models.loading import Checkpoint
 from transom.models.registry import FAMILIES
 from transom.pallas_kernels import dispatch, tuning_cache
@@ -23,11 +22,12 @@ from transom.pallas_kernels.attention_tuning import tune_attention
 from transom.pallas_kernels.call import Problem
 
 
-def _plan(args: argparse.Namespace, device: Any) -> tuple[CausalLM, AttentionPlan]:
+def _plan(args: argparse.Namespace, device: Any) -> AttentionPlan:
     """From the config alone: no weights are fetched."""
-    checkpoint = Checkpoint.open(args.model, **given(args, LOAD_FLAGS) | {"load_format": "dummy"})
+    options: dict[str, Any] = given(args, LOAD_FLAGS) | {"load_format": "dummy"}
+    checkpoint = Checkpoint.open(args.model, **options)
     model = checkpoint.build(getattr(args, "dtype", None))
-    return model, plan_attention(model, device, **given(args, ATTENTION_FLAGS))
+    return plan_attention(model, device, length=getattr(args, "max_model_len", None), **given(args, ATTENTION_FLAGS))
 
 
 def info(args: argparse.Namespace) -> None:
@@ -37,8 +37,7 @@ def info(args: argparse.Namespace) -> None:
     facts |= {name: importlib.metadata.version(name) for name in packages}
     facts["devices"] = f"{jax.local_device_count(device.platform)} x {device.device_kind}"
     if args.model:
-        _, plan = _plan(args, device)
-        facts["attention"] = f"{plan.choice.backend} ({plan.choice.reason})"
+        facts["attention"] = "{} ({})".format(*_plan(args, device).summary)
     elif flags := given(args, MODEL_FLAGS | ATTENTION_FLAGS):
         raise ValueError(f"--{next(iter(flags)).replace('_', '-')} needs --model")
     else:
@@ -55,23 +54,21 @@ def info(args: argparse.Namespace) -> None:
 
 def tune(args: argparse.Namespace) -> None:
     device, context = dispatch.default_device(), check_int("context", args.context, 1, 2**20)
-    model, plan = _plan(args, device)
-    limits = requested_limits(device, model_len=plan.max_len(model), **given(args, SIZE_FLAGS))
-    backend = plan.choice.backend
-    for problem in _problems(model, plan, Bucket.all(plan.layout, limits)):
+    plan = _plan(args, device)
+    limits = requested_limits(device, model_len=plan.max_len, **given(args, SIZE_FLAGS))
+    for backend, problem in _problems(plan, Bucket.all(plan.layout, limits)):
         tiles = tune_attention(backend, problem, device, context=context, force=args.force)
         work = f"{problem.tokens} prompt tokens" if problem.ragged else f"{problem.seqs} decoding"
         settings = ", ".join(f"{name} {value}" for name, value in dataclasses.asdict(tiles).items())
         print(f"{work}, up to {problem.max_keys} keys, {backend}: {settings}", flush=True)
 
 
-def _problems(model: CausalLM, plan: AttentionPlan, buckets: list[Bucket]) -> list[Problem]:
-    """What the steps of an engine ask of `paged_attention`, each once."""
-    found, base = [], decode_problem(model.dtype, model.attention_specs, plan.layout)
+def _problems(plan: AttentionPlan, buckets: list[Bucket]) -> list[tuple[str, Problem]]:
+    """What the steps of an engine ask of `paged_attention`, each once, and of which backend."""
+    found = []
     for bucket in buckets:
-        ragged = not bucket.decode_steps
-        for (window, _), width in zip(plan.layout.groups, bucket.widths, strict=True):
-            keys = min(width * base.page_size, window or 2**31)
-            problem = dataclasses.replace(base, ragged=ragged, tokens=bucket.tokens, seqs=bucket.seqs, max_keys=keys)
-            found.append(problem)
+        sizes: dict[str, Any] = {"ragged": not bucket.decode_steps, "tokens": bucket.tokens, "seqs": bucket.seqs}
+        for (group, *_), base, choice in zip(plan.places, plan.problems, plan.choices, strict=True):
+            keys = min(bucket.widths[group] * base.page_size, plan.layout.groups[group].window or 2**31)
+            found.append((choice.backend, dataclasses.replace(base, max_keys=keys, **sizes)))
     return list(dict.fromkeys(found))

@@ -40,8 +40,9 @@ def open_tokenizer(files: SideFiles) -> Tokenizer | None:
 def eos_token_ids(files: SideFiles, tokenizer: Tokenizer | None) -> frozenset[int]:
     """Every id that any of the checkpoint's files calls an end: chat models often name the turn's end in only one."""
     ids = {tokenizer.eos_token_id} if tokenizer and tokenizer.eos_token_id is not None else set()
-    for name in (CONFIG, GENERATION_CONFIG):
-        value = files.json(name).get("eos_token_id")
+    config, generation = (Config(files.json(name), name) for name in (CONFIG, GENERATION_CONFIG))
+    for each in (config, config.section("text_config"), generation):
+        name, value = each.name, each.get("eos_token_id")
         listed = value if isinstance(value, list) else [value]
         ids |= {check_int(f"eos_token_id in {name}", token, -1) for token in listed if token is not None}
     return frozenset(ids)

@@ -16,13 +16,14 @@ from transom.engine.attention_plan import plan_attention
 from transom.engine.checks import check_int, check_token_ids
 from transom.engine.sampling import Samples, Settings, is_processed
 from transom.engine.sampling_params import SamplingParams
-from transom.engine.speculative.proposer import Proposer, bind_proposer
+from transom.engine.speculative.proposer import Proposer, bind_proposer, proposer_anatomy
 from transom.engine.speculative.tracking import DraftState, tracked_step
 from transom.engine.speculative.tree import Tree
 from transom.engine.speculative.verifier import run_round
-from transom.engine.step import Cache, DecodeState, StepConfig, allocate_cache, step
+from transom.engine.step import DecodeState, StepConfig, step
 from transom.engine.step_input import FROM_STATE, StepInput, bounds
 from transom.kvcache import BlockTable
+from transom.kvcache.cache import Cache
 from transom.models import CausalLM
 from transom.models.files import SideFiles
 from transom.pallas_kernels import dispatch
@@ -73,7 +74,7 @@ def generate(
     logits were not finite. The loop ends when all rows have.
 
     Args:
-        model: From `transom.load`.
+        model: From `transom.load`, or any other `CausalLM`.
         tokens: `[batch, width]`, padded on the right.
         lengths: `[batch]`. A row of length 0 is padding and yields nothing. A length outside 0 to `width`
             is an error, or yields nothing too where it is traced.
@@ -93,19 +94,21 @@ def generate(
         speculative: As for `LLM`, but it never backs off.
     """
     if not isinstance(model, CausalLM):
-        raise ValueError(f"model must come from transom.load, got {type(model).__name__}")
+        raise ValueError(f"model must be a CausalLM, such as one from transom.load, got {type(model).__name__}")
+    max_new_tokens = check_int("max_new_tokens", max_new_tokens, 1, 2**30)
     proposer = bind_proposer(speculative, model)
     plan = plan_attention(
         model,
         dispatch.default_device(),
+        length=sum(jnp.asarray(tokens).shape[1:2]) + max_new_tokens,
         page_size=page_size,
         kv_cache_dtype=kv_cache_dtype,
         attention_backend=attention_backend,
         attention_window=attention_window,
         sink_tokens=sink_tokens,
-        guest=proposer._attention_specs if proposer else (),
+        guest=proposer_anatomy(model, proposer) if proposer else None,
     )
-    tokens, lengths = _check_prompts(tokens, lengths, model.vocab_size, plan.max_len(model))
+    tokens, lengths = _check_prompts(tokens, lengths, model.vocab_size, plan.max_len)
     given: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
     params = SamplingParams(stop_token_ids=stop_token_ids, ignore_eos=ignore_eos)
     columns = {name: _per_row(name, value, len(tokens)) for name, value in given.items()}
@@ -121,7 +124,7 @@ def generate(
         config=StepConfig(
             attention=plan, processed=is_processed(logprobs_mode), taps=tuple(proposer.taps) if proposer else ()
         ),
-        max_new_tokens=check_int("max_new_tokens", max_new_tokens, 1, 2**30),
+        max_new_tokens=max_new_tokens,
         stop_ids=tuple(sorted(stop_ids if ignore_eos else stop_ids | _eos_ids(model.side_files))),
     )
 
@@ -175,7 +178,7 @@ def _generate(
 ) -> Generation:
     (batch, width), layout = tokens.shape, config.layout
     rows = jnp.arange(batch, dtype=jnp.int32)
-    max_len = min(width + max_new_tokens, config.attention.max_len(model))
+    max_len = min(width + max_new_tokens, config.attention.max_len)
     lengths = jnp.where((lengths > 0) & (lengths <= min(width, max_len - 1)), lengths, 0)
     tokens = jnp.where(tokens < 0, model.vocab_size, tokens)  # Still a bad id, and not taken for FROM_STATE.
     # Prompts go in chunks, so that a sliding layer never needs pages for a whole one.
@@ -186,7 +189,7 @@ def _generate(
     table = BlockTable.create(
         num_pages=num_pages, num_slots=batch, max_len=room, max_uncommitted=uncommitted, **layout.table_options
     )
-    cache = allocate_cache(layout, num_pages, dispatch.default_device().platform)
+    cache = Cache.allocate(layout, num_pages, batch, dispatch.default_device().platform)
     state = DecodeState(rows, None, proposer and DraftState.of_prompts(model, proposer, tokens, lengths, max_len))
     matrix = jnp.stack([jnp.broadcast_to(jnp.asarray(column, jnp.float32), batch) for column in settings])
     wanted = jnp.where(lengths > 0, jnp.minimum(max_new_tokens, max_len - lengths), 0)

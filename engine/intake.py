@@ -27,6 +27,7 @@ class Intake:
         eos_ids: frozenset[int],
         seed: int | None,
         prefix_caching: bool,
+        recurrent: bool,
     ) -> None:
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
@@ -34,6 +35,7 @@ class Intake:
         self._eos_ids = eos_ids
         self._rng = _generator(seed)
         self._prefix_caching = prefix_caching
+        self._recurrent = recurrent
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -74,6 +76,10 @@ class Intake:
         return BeamSearch(prompt, template, self._tokenizer, width=width, length_penalty=length_penalty)
 
     def check_beam_settings(self, width: Any, length_penalty: Any) -> tuple[int, float]:
+        if self._recurrent:
+            raise ValueError(
+                "beam search does not work with recurrent layers: beams share pages, and cannot share states"
+            )
         widest = min(MAX_TOP // 2, MAX_TOP - len(self._eos_ids))
         return check_int("beam_width", width, 1, widest), check_float("length_penalty", length_penalty, -10, 10)
 
@@ -95,8 +101,8 @@ class Intake:
         return given if params.ignore_eos else given | self._eos_ids
 
     def _salt(self, branches: bool) -> bytes | None:
-        """Without prefix caching, the branches of one prompt still share with each other."""
-        return b"" if self._prefix_caching else os.urandom(16) if branches else None
+        """Without prefix caching, the branches of one prompt still share with each other where they can."""
+        return b"" if self._prefix_caching else os.urandom(16) if branches and not self._recurrent else None
 
     def _requests(self, prompt: Prompt, params: SamplingParams, *, streams: bool) -> list[Request]:
         max_len, stop_ids = self._max_len(prompt, params), self._stop_ids(params)

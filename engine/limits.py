@@ -94,12 +94,13 @@ def plan_limits(
     gpu_memory_utilization: float,
     tree: Tree | None = None,
     back_off: bool = True,
+    own_layers: bool = False,
 ) -> Limits:
     """Fills in the options that are None. Any sequence within the resulting limits fits in the pool alone.
 
     `model_len` is the model's own limit, and `pending_weight_bytes` what is still to be loaded onto `device`.
     `working_bytes` gives what the engine keeps besides weights and pages, and what a step needs while it runs.
-    `tree` and `back_off` are a proposer's.
+    `tree`, `back_off` and `own_layers` describe a proposer.
     """
     utilization = check_float("gpu_memory_utilization", gpu_memory_utilization, 0, 1)
     limits = requested_limits(
@@ -109,11 +110,14 @@ def plan_limits(
         max_num_seqs=max_num_seqs,
         max_num_batched_tokens=max_num_batched_tokens,
     )
-    if tree is not None:
-        limits = limits.speculating(tree, device.platform, back_off=back_off, own_layers=layout.guest is not None)
 
-    def sequence_bytes(length: int) -> int:
-        return layout.sequence_pages(length, limits.max_uncommitted) * layout.page_bytes
+    def with_rounds(limits: Limits) -> Limits:
+        if tree is None:
+            return limits
+        return limits.speculating(tree, device.platform, back_off=back_off, own_layers=own_layers)
+
+    def sequence_bytes(length: int, slots: int = 1) -> int:
+        return layout.pool_bytes(layout.sequence_pages(length, limits.max_uncommitted), slots)
 
     longest = sequence_bytes(limits.max_model_len)
     memory = device.memory_stats()
@@ -122,7 +126,7 @@ def plan_limits(
         origin = f"kv_cache_memory_bytes={budget}"
     elif memory and memory.get("bytes_limit"):
         # The limit is what JAX may use, whether or not it has preallocated that. The user's arrays are in use.
-        kept, workspace = working_bytes(limits)
+        kept, workspace = working_bytes(with_rounds(limits))
         ceiling = min(utilization * memory["bytes_limit"], memory["bytes_limit"] - _WORKSPACE_MARGIN * workspace)
         spare = int(ceiling) - memory["bytes_in_use"] - pending_weight_bytes - kept
         budget = min(max(spare, 0), limits.max_num_seqs * longest)
@@ -131,15 +135,26 @@ def plan_limits(
             f"after the weights, other arrays and {workspace:,} bytes for the largest step"
         )
     else:
-        budget = min(max(_CPU_POOL_BYTES, longest if max_model_len else 0), limits.max_num_seqs * longest)
+        needed = sequence_bytes(max_model_len or 2, max_num_seqs or 1)
+        budget = min(max(_CPU_POOL_BYTES, needed), limits.max_num_seqs * longest)
         origin = f"the default of {budget:,} bytes on a CPU"
 
-    length = bisect.bisect_right(range(1, limits.max_model_len + 1), budget, key=sequence_bytes)
+    slots = limits.max_num_seqs
+    if layout.slot_bytes and max_num_seqs is None:  # Recurrent states get up to half, and leave room for one sequence.
+        spare = min(budget // 2, budget - sequence_bytes(max_model_len or 2, 0))
+        slots = max(min(slots, spare // layout.slot_bytes), 1)
+        if slots < limits.max_num_seqs:
+            logger.info(
+                "max_num_seqs is %d, since each has %s bytes of recurrent state", slots, f"{layout.slot_bytes:,}"
+            )
+    length = bisect.bisect_right(range(1, limits.max_model_len + 1), budget, key=lambda n: sequence_bytes(n, slots))
     shortest = max_model_len or 2
     if length < shortest:
+        states = f" and the recurrent states of max_num_seqs={slots}" if layout.slot_bytes else ""
         raise ValueError(
-            f"the KV cache is too small for one sequence: {shortest} tokens need {sequence_bytes(shortest):,} bytes, "
-            f"more than {origin}" + (f"; max_model_len={length} would fit" if length >= 2 else "")
+            f"the KV cache is too small for one sequence: {shortest} tokens{states} need "
+            f"{sequence_bytes(shortest, slots):,} bytes, more than {origin}"
+            + (f"; max_model_len={length} would fit" if length >= 2 else "")
         )
     if length < limits.max_model_len:
         logger.warning(
@@ -147,6 +162,7 @@ def plan_limits(
             length,
             origin,
             model_len,
-            f"{longest:,}",
+            f"{sequence_bytes(limits.max_model_len, slots):,}",
         )
-    return dataclasses.replace(limits, max_model_len=length, num_pages=layout.pages_within(budget))
+    num_pages = layout.pages_within(budget - layout.pool_bytes(0, slots))
+    return with_rounds(dataclasses.replace(limits, max_model_len=length, max_num_seqs=slots, num_pages=num_pages))

@@ -26,11 +26,12 @@ from transom.engine.runner import Runner
 from transom.engine.sampling import is_processed
 from transom.engine.sampling_params import SamplingParams
 from transom.engine.scheduler import Scheduler
-from transom.engine.speculative.proposer import Proposer, bind_proposer
+from transom.engine.speculative.proposer import Proposer, bind_proposer, proposer_anatomy
 from transom.engine.speculative.tree import Tree
 from transom.engine.step import StepConfig
 from transom.engine.tokenizer import Tokenizer
-from transom.models import CausalLM, save
+from transom.models import CausalLM, Registry, save
+from transom.models.causal_lm import dtype_of
 from transom.models.hub import Source
 from transom.models.loading import ConfigSource
 
@@ -45,7 +46,7 @@ class LLM:
     """A model with a paged KV cache, ready to generate. Any thread may call it, and their calls share batches.
 
     Args:
-        model: A Hugging Face hub id, a Hugging Face or orbax folder, or a model from `transom.load`.
+        model: A Hugging Face hub id, a Hugging Face or orbax folder, or a `CausalLM`, as from `transom.load`.
         tokenizer: A hub id or folder whose tokenizer replaces the model's own.
         config: As for `transom.load`.
         revision: As for `transom.load`.
@@ -60,6 +61,7 @@ class LLM:
         gpu_memory_utilization: Without `kv_cache_memory_bytes`, the share of JAX's GPU memory
             that is in use once the cache exists.
         enable_prefix_caching: Reuse the keys and values of earlier requests that began with the same tokens.
+            It is on by default, unless there are recurrent layers.
         attention_backend: `"auto"`, `"mosaic"` or `"xla"`. One that is asked for by name runs or raises.
         attention_window: Lets no layer see more than this many of the latest tokens. A sequence's pages
             then stop growing, and it may pass the model's limit.
@@ -69,6 +71,7 @@ class LLM:
             one that was sampled.
         seed: Makes the draws of requests that have no seed of their own repeatable.
         load_format: As for `transom.load`.
+        registry: As for `transom.load`.
     """
 
     def __init__(
@@ -86,7 +89,7 @@ class LLM:
         max_num_batched_tokens: int | None = None,
         kv_cache_memory_bytes: int | None = None,
         gpu_memory_utilization: float = 0.9,
-        enable_prefix_caching: bool = True,
+        enable_prefix_caching: bool | None = None,
         attention_backend: str = "auto",
         attention_window: int | None = None,
         sink_tokens: int = 0,
@@ -94,14 +97,21 @@ class LLM:
         logprobs_mode: str = "raw_logprobs",
         seed: int | None = None,
         load_format: str = "auto",
+        registry: Registry | None = None,
     ) -> None:
         seed = None if seed is None else check_int("seed", seed, -(2**63), 2**63 - 1)
-        prefix_caching = check_flag("enable_prefix_caching", enable_prefix_caching)
+        prefix_caching = enable_prefix_caching is None or check_flag("enable_prefix_caching", enable_prefix_caching)
         processed = is_processed(logprobs_mode)
         enable_compile_cache()
         # Everything that can be refused is settled before the model's weights are read.
         source = model_source.open_model(
-            model, tokenizer=tokenizer, config=config, revision=revision, dtype=dtype, load_format=load_format
+            model,
+            tokenizer=tokenizer,
+            config=config,
+            revision=revision,
+            dtype=dtype,
+            load_format=load_format,
+            registry=registry,
         )
         self._files, self._shapes = source.model.side_files, model_source.weight_shapes(source.model)
         text_codec = generation_config.open_tokenizer(self._files)
@@ -111,14 +121,20 @@ class LLM:
         self._attention = plan_attention(
             source.model,
             source.device,
+            length=None if max_model_len is None else check_int("max_model_len", max_model_len, 2),
             page_size=page_size,
             kv_cache_dtype=kv_cache_dtype,
             attention_backend=attention_backend,
             attention_window=attention_window,
             sink_tokens=sink_tokens,
-            guest=proposer._attention_specs if proposer else (),
+            guest=proposer_anatomy(source.model, proposer) if proposer else None,
         )
         self._layout = self._attention.layout
+        if self._layout.states and prefix_caching:
+            if enable_prefix_caching:
+                raise ValueError("enable_prefix_caching does not work with recurrent layers, whose states are not kept")
+            logger.info("Prefix reuse is off: the states of recurrent layers are not kept")
+            prefix_caching = False
         step_config = StepConfig(
             attention=self._attention, processed=processed, taps=tuple(proposer.taps) if proposer else ()
         )
@@ -126,7 +142,7 @@ class LLM:
         self._limits = plan_limits(
             self._layout,
             source.device,
-            model_len=self._attention.max_len(source.model),
+            model_len=self._attention.max_len,
             pending_weight_bytes=source.pending_bytes,
             working_bytes=functools.partial(programs.working_bytes, shapes, step_config, source.device),
             max_model_len=max_model_len,
@@ -136,6 +152,7 @@ class LLM:
             gpu_memory_utilization=gpu_memory_utilization,
             tree=Tree(tuple(proposer.parents)) if proposer else None,
             back_off=proposer is None or proposer.back_off,
+            own_layers=self._attention.for_guest is not None,
         )
         self._intake = Intake(
             text_codec,
@@ -144,6 +161,7 @@ class LLM:
             eos_ids=eos_ids,
             seed=seed,
             prefix_caching=prefix_caching,
+            recurrent=bool(self._layout.states),
         )
         self._default_params: SamplingParams | None = None
         with jax.set_mesh(None):  # The caller's mesh would become part of the engine's arrays.
@@ -155,13 +173,12 @@ class LLM:
         self._loop = Loop(self._scheduler, self._runner)
         logger.info(
             "%s on %s, %.2f GiB of KV cache in %d pages, max_model_len %d, %s attention (%s)",
-            source.model.dtype,
+            dtype_of(source.model),
             source.device.device_kind,
             self.stats()["kv_cache_memory_bytes"] / 2**30,
             self._limits.num_pages,
             self._limits.max_model_len,
-            self._attention.choice.backend,
-            self._attention.choice.reason,
+            *self._attention.summary,
         )
 
     def generate(
@@ -274,12 +291,13 @@ class LLM:
 
     def stats(self) -> dict[str, Any]:
         """Settings as they were resolved, and counts since the start."""
-        backoff = self._scheduler.backoff
+        backoff, (backend, reason) = self._scheduler.backoff, self._attention.summary
         return {
-            "attention_backend": self._attention.choice.backend,
-            "attention_backend_reason": self._attention.choice.reason,
+            "attention_backend": backend,
+            "attention_backend_reason": reason,
             "max_model_len": self._limits.max_model_len,
-            "kv_cache_memory_bytes": self._limits.num_pages * self._layout.page_bytes,
+            "max_num_seqs": self._limits.max_num_seqs,
+            "kv_cache_memory_bytes": self._layout.pool_bytes(self._limits.num_pages, self._limits.max_num_seqs),
             "peak_kv_bytes_used": self._scheduler.peak_pages * self._layout.page_bytes,
             "num_pages": self._limits.num_pages,
             "pages_in_use": self._scheduler.pool.pages_in_use,

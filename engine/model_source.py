@@ -5,12 +5,15 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from transom.models import CausalLM
+from transom.models.decoder import Decoder
 from transom.models.hub import Source
 from transom.models.loading import Checkpoint, ConfigSource, read_side_files
-from transom.models.weights import check_shapes, leaf_name, parse_dtype
+from transom.models.registry import Registry
+from transom.models.weights import Shapes, check_shapes, filled, parameters, parse_dtype, with_dtype
 from transom.pallas_kernels import dispatch
 
 
@@ -34,13 +37,16 @@ def open_model(
     revision: str | None,
     dtype: str | None,
     load_format: str,
+    registry: Registry | None,
 ) -> ModelSource:
     if not isinstance(model, CausalLM):
-        checkpoint = Checkpoint.open(model, config=config, revision=revision, load_format=load_format)
+        checkpoint = Checkpoint.open(
+            model, config=config, revision=revision, load_format=load_format, registry=registry
+        )
         shapes = checkpoint.build(dtype)
         source = ModelSource(shapes, dispatch.default_device(), lambda: checkpoint.fill(shapes))
-    elif config is not None or revision is not None or load_format != "auto":
-        raise ValueError("config, revision and load_format apply to a checkpoint, not to a loaded model")
+    elif (config, revision, load_format, registry) != (None, None, "auto", None):
+        raise ValueError("config, revision, load_format and registry apply to a checkpoint, not to a loaded model")
     else:
         source = _adopt(model, dtype)
     if tokenizer is not None:
@@ -53,36 +59,42 @@ def open_model(
 
 def _adopt(model: CausalLM, dtype: str | None) -> ModelSource:
     """A copy of the module over the same buffers, so that later changes to either leave the other alone."""
-    wanted = parse_dtype(model.dtype if dtype in (None, "auto") else dtype)
-    arrays = [jax.numpy.asarray(leaf) for leaf in read_weights(model, weight_shapes(model))]
+    shapes = weight_shapes(model)
+    arrays = [jnp.asarray(leaf) for leaf in read_weights(model, shapes)]
     devices = set().union(*(array.devices() for array in arrays))
     if len(devices) != 1:
         raise ValueError(f"the model is spread over {len(devices)} devices, and LLM runs on one")
-    [device] = devices
-    planned = [x if x.dtype == wanted else jax.ShapeDtypeStruct(x.shape, wanted) for x in arrays]
-    copy = jax.tree.unflatten(jax.tree.structure(model), planned)
+    [device], structure = devices, jax.tree.structure(model)
+    default = model.dtype if isinstance(model, Decoder) else None  # Another module may mix dtypes on purpose.
+    cast = with_dtype(filled(model, shapes), default if dtype in (None, "auto") else parse_dtype(dtype))
+    dtypes = [leaf.dtype for leaf in jax.tree.leaves(cast)]
+    planned = [x if x.dtype == new.dtype else new for x, new in zip(arrays, jax.tree.leaves(cast), strict=True)]
+    copy = jax.tree.unflatten(structure, planned)
     return ModelSource(
-        copy, device, lambda: jax.tree.unflatten(jax.tree.structure(copy), place_weights(arrays, wanted, device))
+        copy, device, lambda: jax.tree.unflatten(jax.tree.structure(copy), place_weights(arrays, dtypes, device))
     )
 
 
-def weight_shapes(model: CausalLM) -> dict[str, tuple[int, ...]]:
+def weight_shapes(model: CausalLM) -> Shapes:
     """By name, in the order of the model's leaves."""
-    return {leaf_name(path): tuple(leaf.shape) for path, leaf in jax.tree.leaves_with_path(model)}
+    return {name: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for name, leaf in parameters(model).items()}
 
 
-def read_weights(tree: Any, shapes: dict[str, tuple[int, ...]]) -> list[Any]:
+def read_weights(tree: Any, shapes: Shapes) -> list[Any]:
     """The arrays that a model, a state or nested dicts hold now, checked against `shapes` and in their order."""
-    leaves = {leaf_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+    leaves = parameters(tree)
     if "" in leaves:
         raise ValueError(f"expected a model, its nnx.state or nested dicts of arrays, got {type(tree).__name__}")
-    check_shapes("the model", shapes, {name: tuple(getattr(leaf, "shape", ())) for name, leaf in leaves.items()})
+    expected, found = ({name: tuple(getattr(x, "shape", ())) for name, x in each.items()} for each in (shapes, leaves))
+    check_shapes("the model", expected, found)
     for name, leaf in leaves.items():
         if isinstance(leaf, jax.core.Tracer):
             raise ValueError(f"{name} is traced: an LLM takes real arrays, and transom.generate works inside jax.jit")
-        if not (isinstance(leaf, jax.Array | np.ndarray) and jax.numpy.issubdtype(leaf.dtype, np.floating)):
+        floats = jnp.issubdtype(shapes[name].dtype, np.floating)
+        if not (isinstance(leaf, jax.Array | np.ndarray) and jnp.issubdtype(leaf.dtype, np.floating) == floats):
+            kind = "floats" if floats else shapes[name].dtype
             raise ValueError(
-                f"{name} must be an array of floats, got {getattr(leaf, 'dtype', '')} {type(leaf).__name__}"
+                f"{name} must be an array of {kind}, got {getattr(leaf, 'dtype', '')} {type(leaf).__name__}"
             )
         if isinstance(leaf, jax.Array) and leaf.is_deleted():
             raise ValueError(f"{name} has been donated or deleted")
@@ -90,13 +102,13 @@ def read_weights(tree: Any, shapes: dict[str, tuple[int, ...]]) -> list[Any]:
     return [leaves[name].copy() if isinstance(leaves[name], np.ndarray) else leaves[name] for name in shapes]
 
 
-def place_weights(leaves: list[Any], dtype: np.dtype, device: Any) -> list[jax.Array]:
-    """One type and placement, so that new weights compile no new step. Buffers are shared where they can be."""
+def place_weights(leaves: list[Any], dtypes: list[np.dtype], device: Any) -> list[jax.Array]:
+    """Always placed alike, so that new weights compile no new step. Buffers are shared where they can be."""
 
-    def place(leaf: Any) -> jax.Array:
+    def place(leaf: Any, dtype: np.dtype) -> jax.Array:
         x = jax.device_put(leaf, device)
         if not jax.typeof(x).sharding.mesh.empty:  # An explicit mesh stays in the type of an array that has left it.
             x = x.addressable_data(0)
-        return x if x.dtype == dtype and not x.weak_type else x.astype(dtype)
+        return x if x.dtype == dtype and not getattr(x, "weak_type", False) else x.astype(dtype)
 
-    return jax.block_until_ready(list(map(place, leaves)))
+    return jax.block_until_ready(list(map(place, leaves, dtypes)))

@@ -18,10 +18,10 @@ from transom.engine.sampling import Samples
 from transom.engine.speculative.proposer import Proposer
 from transom.engine.speculative.tracking import DraftState, tracked_decode_steps, tracked_step
 from transom.engine.speculative.verifier import Verdict, run_rounds
-from transom.engine.step import Cache, DecodeState, StepConfig, allocate_cache
+from transom.engine.step import DecodeState, StepConfig
 from transom.engine.step_input import Bucket
-from transom.kvcache import copy_pages
-from transom.models import CausalLM
+from transom.kvcache.cache import Cache
+from transom.models.causal_lm import CausalLM, float_logits
 from transom.pallas_kernels.selection import take
 
 COPIES_PER_CALL = 16
@@ -79,7 +79,7 @@ def jitted_score(structure: Any) -> Any:
         model, _ = jax.tree.unflatten(structure, weights)
         size = min(len(targets), _SCORED_PER_PASS)
         rows = jnp.arange(-(-len(targets) // size) * size).reshape(-1, size).clip(max=len(targets) - 1)
-        scores = lax.map(lambda some: take(jax.nn.log_softmax(model.logits(hidden[some])), targets[some]), rows)
+        scores = lax.map(lambda some: take(jax.nn.log_softmax(float_logits(model, hidden[some])), targets[some]), rows)
         return scores.reshape(-1)
 
     return jax.jit(transom_score)
@@ -87,7 +87,7 @@ def jitted_score(structure: Any) -> Any:
 
 @functools.partial(jax.jit, donate_argnums=0)
 def copy_in_cache(cache: Cache, copies: jax.Array) -> Cache:
-    return [copy_pages(*pair, copies[0], copies[1]) for pair in cache]
+    return cache.with_copies(copies[0], copies[1])
 
 
 set_adjustments = jax.jit(Adjustments.with_row, donate_argnums=0)
@@ -100,7 +100,7 @@ def allocate_buffers(modules: Modules, config: StepConfig, limits: Limits, platf
     adjustments = Adjustments(*(jnp.zeros((slots, model.vocab_size), dtype) for dtype in (jnp.int32, jnp.float32)))
     drafts = None if proposer is None else DraftState.allocate(model, proposer, slots, limits.max_model_len)
     state = DecodeState(jnp.zeros(slots, jnp.int32), adjustments, drafts)
-    return allocate_cache(config.layout, limits.num_pages, platform), state
+    return Cache.allocate(config.layout, limits.num_pages, slots, platform), state
 
 
 def _shapes(modules: Modules, config: StepConfig, limits: Limits, device: Any) -> tuple[Any, Cache, DecodeState]:

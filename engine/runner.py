@@ -13,8 +13,9 @@ from transom.engine.adjustments import Adjustments
 from transom.engine.limits import Limits
 from transom.engine.model_source import place_weights
 from transom.engine.request import Batch, Sample
-from transom.engine.step import Cache, DecodeState, StepConfig
+from transom.engine.step import DecodeState, StepConfig
 from transom.engine.step_input import Bucket
+from transom.kvcache.cache import Cache
 from transom.models import CausalLM
 
 logger = logging.getLogger("transom")
@@ -63,7 +64,7 @@ def _with_top(sample: Sample, ids: list[int], logprobs: list[float]) -> Sample:
 class Runner:
     def __init__(self, modules: programs.Modules, config: StepConfig, limits: Limits, device: Any) -> None:
         model, self._structure = modules.model, jax.tree.structure(modules)
-        self._vocab_size, self._dtype = model.vocab_size, model.dtype
+        self._vocab_size, self._dtypes = model.vocab_size, [leaf.dtype for leaf in jax.tree.leaves(model)]
         self._config = config
         self._limits = limits
         self._device = device
@@ -86,7 +87,7 @@ class Runner:
     def set_weights(self, leaves: list[Any]) -> None:
         """The model's. The proposer keeps its own."""
         self._weights = None  # First, so that a cast has their memory to use.
-        self._weights = place_weights(leaves, self._dtype, self._device) + self._proposer_weights
+        self._weights = place_weights(leaves, self._dtypes, self._device) + self._proposer_weights
 
     def launch(self, batch: Batch) -> Launch:
         """Starts a call and returns without waiting for it."""
@@ -188,7 +189,7 @@ class Runner:
         except (jax.errors.JaxRuntimeError, ValueError) as error:
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise
-        size = self._limits.num_pages * self._config.layout.page_bytes
+        size = self._config.layout.pool_bytes(self._limits.num_pages, self._limits.max_num_seqs)
         raise MemoryError(
             f"{self._device.device_kind} has no room for a KV cache of {size:,} bytes: "
             "free other arrays, or lower kv_cache_memory_bytes or gpu_memory_utilization"

@@ -1,6 +1,7 @@
 """The one step: n new tokens after c cached ones, for prompts and decoding alike."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -9,17 +10,13 @@ from jax import lax
 
 from transom.engine.adjustments import Adjustments
 from transom.engine.attention_plan import AttentionPlan
+from transom.engine.paged_attend import PagedAttend
 from transom.engine.sampling import Samples, Settings, sample
 from transom.engine.step_input import FROM_STATE, StepInput
-from transom.kvcache import allocate_pages, rotate_and_write
+from transom.kvcache.cache import Cache
 from transom.kvcache.layout import KVLayout
-from transom.models import CausalLM
-from transom.models.layers import Attend, AttentionSpec
-from transom.pallas_kernels import paged_attention
-from transom.pallas_kernels.masks import depth_positions, token_positions, tree_skips
-from transom.pallas_kernels.storage import Pages, storage_dtype
-
-Cache = list[tuple[Pages, Pages]]  # The pool's pairs of K and V arrays.
+from transom.models.causal_lm import CausalLM, float_logits
+from transom.pallas_kernels.masks import token_positions
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -49,47 +46,7 @@ class StepOutput(NamedTuple):
     features: jax.Array | None  # [tokens, taps * width]
 
 
-def allocate_cache(layout: KVLayout, num_pages: int, platform: str) -> Cache:
-    geometry: dict[str, Any] = {"kv_heads": layout.kv_heads, "page_size": layout.page_size, "head_dim": layout.head_dim}
-    dtype = storage_dtype(layout.dtype, platform)
-    own = [allocate_pages(num_pages, **geometry, dtype=dtype) for _ in range(layout.num_pairs)]
-    return own + (allocate_cache(layout.guest, num_pages, platform) if layout.guest else [])
-
-
-def attend_in_pages(
-    cache: Cache,
-    plan: AttentionPlan,
-    inputs: StepInput,
-    cu_q_lens: jax.Array | None,
-    num_tokens: int,
-    tree_mask: jax.Array | None = None,
-) -> Attend:
-    """What a model's layers call. Each call stores its keys and values, by replacing a pair in the list `cache`."""
-    _, positions = token_positions(num_tokens, inputs.lengths, cu_q_lens)
-    if tree_mask is not None and cu_q_lens is not None:
-        positions = depth_positions(positions, tree_skips(tree_mask, cu_q_lens))
-
-    def attend(spec: AttentionSpec, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-        group, pair = plan.layout.places[spec.layer]
-        table, lens, reach = inputs.page_tables[group], inputs.kv_lens[group], plan.layout.groups[group]
-        window, sink_tokens = (spec.window, 0) if reach.covers(spec.window) else reach
-        rope, sink_q = dataclasses.replace(spec.rope, exact=plan.endless), None
-        if window and sink_tokens:
-            # Keys keep their first rotation. To the sinks, a query stands where it would if the gap were closed.
-            sink_q = rope.queries(q, jnp.minimum(positions, sink_tokens + window - 1))
-        rows, offsets = (table, lens, cu_q_lens), inputs.lengths - lens
-        options: dict[str, Any] = {"tree_mask": tree_mask, "backend": plan.choice.backend}
-        q, k_pages, v_pages = rotate_and_write(
-            q, k, v, *cache[pair], *rows, rope=rope, position_offsets=offsets, **options
-        )
-        cache[pair] = k_pages, v_pages
-        options |= {"scale": spec.scale, "window": window, "sink_tokens": sink_tokens, "sink_q": sink_q}
-        return paged_attention(q, k_pages, v_pages, *rows, **options)
-
-    return attend
-
-
-def tapped(states: list[jax.Array], config: StepConfig) -> jax.Array | None:
+def tapped(states: Sequence[jax.Array], config: StepConfig) -> jax.Array | None:
     return jnp.concatenate([states[tap] for tap in config.taps], axis=1) if config.taps else None
 
 
@@ -97,12 +54,12 @@ def step(
     model: CausalLM, cache: Cache, state: DecodeState, inputs: StepInput, *, config: StepConfig, decode: bool
 ) -> tuple[Cache, DecodeState, StepOutput]:
     """Feeds each sequence's new tokens, one each if `decode`, stores their keys and values, and samples."""
-    cache, cu_q_lens = list(cache), None if decode else inputs.cu_q_lens
+    cache, cu_q_lens = cache.copy(), None if decode else inputs.cu_q_lens
     seq, _ = token_positions(len(inputs.tokens), inputs.lengths, cu_q_lens)
     tokens = jnp.where(inputs.tokens == FROM_STATE, state.last_tokens[inputs.slots[seq]], inputs.tokens)
-    states = model.hidden_states(tokens, attend_in_pages(cache, config.attention, inputs, cu_q_lens, len(tokens)))
+    states = model.hidden_states(tokens, PagedAttend(cache, config.attention, inputs, longest=1 if decode else None))
     hidden = states[-1]
-    logits = model.logits(hidden if decode else hidden[inputs.cu_q_lens[1:] - 1])
+    logits = float_logits(model, hidden if decode else hidden[inputs.cu_q_lens[1:] - 1])
     settings, adjustments = Settings._make(inputs.settings), state.adjustments
     adjust = adjustments and adjustments.applied_to(inputs.slots, inputs.lengths, settings)
     samples = sample(logits, settings, inputs.keys, inputs.lengths, adjust=adjust, processed=config.processed)

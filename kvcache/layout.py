@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import numpy as np
 
+from transom.pallas_kernels.mamba import MambaSpec
 from transom.pallas_kernels.storage import LARGEST, SCALE_DTYPE
 
 Count = TypeVar("Count", int, jax.Array)
@@ -43,72 +45,110 @@ class Reach(NamedTuple):
         return min(pages, self.sink_pages(page_size) + -(-(self.window + uncommitted - 2) // page_size) + 1)
 
 
+class Geometry(NamedTuple):
+    kv_heads: int
+    head_dim: int
+
+    @property
+    def size(self) -> int:
+        return self.kv_heads * self.head_dim
+
+
+class Place(NamedTuple):
+    """A layer's keys and values are in the pages of `group`, as one of the `parts` that a page of `pair` has."""
+
+    group: int
+    pair: int
+    geometry: Geometry
+    part: int = 0
+    parts: int = 1
+
+    def page_table(self, tables: Sequence[jax.Array]) -> jax.Array:
+        """In units of its parts."""
+        return tables[self.group] if self.parts == 1 else tables[self.group] * self.parts + self.part
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class KVLayout:
-    """A pool of `num_pairs` pairs of K and V arrays, in which a page id names that page of every pair.
+    """A pool of pairs of K and V arrays, in which a page id names that page of every pair.
 
-    Layers of one reach form groups of up to `num_pairs`, and a group's j-th layer uses pair j. Any
-    page can thus serve any group, and no split between windows is fixed in advance.
+    Layers of one reach and geometry form groups, and a group's layers fill the pairs in turn. Any
+    page can thus serve any group, and no split between windows is fixed in advance. Where a model
+    has two geometries, several layers of the smaller one share a pair.
 
-    A `guest`, such as a draft model, has further pairs of its own geometry, and shares the groups and page ids.
+    A guest, such as a draft model, has further pairs, and shares the groups and page ids.
     """
 
     page_size: int
-    kv_heads: int
-    head_dim: int
     dtype: np.dtype
-    num_pairs: int
     groups: tuple[Reach, ...]
-    places: tuple[tuple[int, int], ...]  # The group and the pair of each layer.
-    guest: "KVLayout | None" = None
+    pairs: tuple[Geometry, ...]
+    places: tuple[Place, ...]  # Of each layer, with a guest's last.
+    states: tuple[MambaSpec, ...] = ()  # Recurrent layers, which have a row for each slot and no pages.
 
     @classmethod
-    def plan(
-        cls, layers: Sequence[Reach], *, page_size: int, kv_heads: int, head_dim: int, dtype: np.dtype
-    ) -> "KVLayout":
-        counts = collections.Counter(layers)
+    def plan(cls, layers: Sequence[tuple[Reach, Geometry]], *, page_size: int, dtype: np.dtype) -> "KVLayout":
+        counts, unit = collections.Counter(layers), math.lcm(*(geometry.size for _, geometry in layers))
+        needs = [-(-count * geometry.size // unit) for (_, geometry), count in counts.items()]
         # A group that is not full leaves part of each page unused: take the size that wastes least.
-        num_pairs = min(counts.values(), key=lambda size: (sum(-count % size for count in counts.values()), -size))
-        groups: dict[tuple[Reach, int], int] = {}
-        seen: collections.Counter[Reach] = collections.Counter()
+        num_pairs = min(needs, key=lambda size: (sum(-need % size for need in needs), -size))
+        groups: dict[tuple[Reach, Geometry, int], int] = {}
+        seen: collections.Counter[tuple[Reach, Geometry]] = collections.Counter()
         places = []
-        for reach in layers:
-            nth_group, pair = divmod(seen[reach], num_pairs)
-            seen[reach] += 1
-            places.append((groups.setdefault((reach, nth_group), len(groups)), pair))
+        for reach, geometry in layers:
+            parts = unit // geometry.size
+            nth_group, index = divmod(seen[reach, geometry], num_pairs * parts)
+            seen[reach, geometry] += 1
+            group = groups.setdefault((reach, geometry, nth_group), len(groups))
+            places.append(Place(group, index // parts, geometry, index % parts, parts))
+        head_dim = layers[0][1].head_dim
         return cls(
             page_size=page_size,
-            kv_heads=kv_heads,
-            head_dim=head_dim,
             dtype=np.dtype(dtype),
-            num_pairs=num_pairs,
-            groups=tuple(reach for reach, _ in groups),
+            groups=tuple(reach for reach, _, _ in groups),
+            pairs=(Geometry(unit // head_dim, head_dim),) * num_pairs,
             places=tuple(places),
         )
 
-    def hosting(self, windows: Sequence[int | None], *, kv_heads: int, head_dim: int) -> "KVLayout":
-        """With a guest whose layers have `windows`. Where no group keeps that many keys, a layer sees fewer."""
-        lengths = [reach.window or math.inf for reach in self.groups]
-        used, places = [0] * len(self.groups), {}
-        for layer in sorted(range(len(windows)), key=lambda layer: -(windows[layer] or math.inf)):
-            needed = min(windows[layer] or math.inf, max(lengths))
-            group = min((group for group, length in enumerate(lengths) if length >= needed), key=used.__getitem__)
-            places[layer] = group, self.num_pairs + used[group]
-            used[group] += 1
-        ordered = tuple(places[layer] for layer in range(len(windows)))
-        guest = dataclasses.replace(self, kv_heads=kv_heads, head_dim=head_dim, num_pairs=max(used), places=ordered)
-        return dataclasses.replace(self, guest=guest)
+    def hosting(self, layers: Sequence[tuple[int | None, Geometry]]) -> "KVLayout":
+        """With a guest's layers, each given by its window. Where no group keeps that many keys, a layer sees fewer."""
+        lengths, windows = ([window or math.inf for window, _ in each] for each in (self.groups, layers))
+        used: collections.Counter[tuple[int, Geometry]] = collections.Counter()
+        pairs: dict[tuple[Geometry, int], int] = {}
+        places = {}
+        for layer in sorted(range(len(layers)), key=lambda layer: -windows[layer]):
+            needed, geometry = min(windows[layer], max(lengths)), layers[layer][1]
+            _, group = min((used[group, geometry], group) for group, length in enumerate(lengths) if length >= needed)
+            pair = pairs.setdefault((geometry, used[group, geometry]), len(self.pairs) + len(pairs))
+            places[layer] = Place(group, pair, geometry)
+            used[group, geometry] += 1
+        added = tuple(places[layer] for layer in range(len(layers)))
+        return dataclasses.replace(
+            self, pairs=self.pairs + tuple(each for each, _ in pairs), places=self.places + added
+        )
 
     @property
     def scaled(self) -> bool:
         return self.dtype in LARGEST
 
     @property
+    def scale_rows(self) -> dict[tuple[int, int], int]:
+        """By pair and head size: how many vectors a token's place holds, each of which has a scale in 8 bits."""
+        used = ((place.pair, place.geometry.head_dim) for place in self.places if self.scaled)
+        return {(pair, head_dim): self.pairs[pair].size // head_dim for pair, head_dim in used}
+
+    @functools.cached_property
     def page_bytes(self) -> int:
         """What one page id costs across all pairs."""
-        vector = self.head_dim * self.dtype.itemsize + self.scaled * SCALE_DTYPE.itemsize
-        own = 2 * self.num_pairs * self.kv_heads * self.page_size * vector
-        return own + (self.guest.page_bytes if self.guest else 0)
+        values, scales = sum(pair.size for pair in self.pairs), sum(self.scale_rows.values())
+        return 2 * self.page_size * (values * self.dtype.itemsize + scales * SCALE_DTYPE.itemsize)
+
+    @property
+    def slot_bytes(self) -> int:
+        return sum(spec.state_bytes for spec in self.states)
+
+    def pool_bytes(self, num_pages: int, num_slots: int) -> int:
+        return num_pages * self.page_bytes + num_slots * self.slot_bytes
 
     @property
     def table_options(self) -> dict[str, Any]:

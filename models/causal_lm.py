@@ -1,57 +1,44 @@
-"""The decoder-only model that every family builds."""
+"""What the engine asks of a model."""
 
-import functools
+import abc
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from transom.models.config import Config
+from transom.models.anatomy import Anatomy, trace
+from transom.models.attend import Attend, DenseAttend
 from transom.models.files import SideFiles
-from transom.models.layers import Attend, AttentionSpec, Embedding, Linear, RMSNorm, matmul
+from transom.models.tensor_names import TensorNames
 
 
 class CausalLM(nnx.Module):
-    """A language model, as `transom.load` returns it.
+    """A language model. A module of your own inherits from it, sets two attributes and defines two methods.
 
-    Public are calling it, `vocab_size`, `max_len`, `dtype`, and the paths and shapes of its leaves.
+    Attributes:
+        vocab_size: The number of logits.
+        max_len: The most tokens in a sequence.
     """
 
-    def __init__(
-        self,
-        config: Config,
-        dtype: np.dtype,
-        *,
-        layers: Sequence[Any],
-        norm: RMSNorm,
-        embedding_scale: float = 1.0,
-        logit_cap: float | None = None,
-    ) -> None:
-        """Each of `layers` maps `(x, attend)` to the next `x`, and has an `Attention` as `self_attn`."""
-        width = config.size("hidden_size")
-        self.vocab_size = config.size("vocab_size")
-        self.max_len = config.size("max_position_embeddings")
-        self.embed_tokens = Embedding(self.vocab_size, width, dtype, scale=embedding_scale)
-        self.layers = nnx.List(layers)
-        self.norm = norm
-        self.lm_head = None if config.flag("tie_word_embeddings") else Linear(width, (self.vocab_size,), dtype)
-        self.logit_cap = logit_cap
-        self.side_files = SideFiles()
+    vocab_size: int
+    max_len: int
+    side_files = SideFiles()
+    _tensor_names = TensorNames()
 
-    @property
-    def dtype(self) -> np.dtype:
-        return self.embed_tokens.weight.dtype
+    @abc.abstractmethod
+    def hidden_states(self, tokens: jax.Array, attend: Attend) -> Sequence[jax.Array]:
+        """`[tokens, width]` arrays for a flat axis of ids: any that a proposer may read, and last, what `logits` takes.
 
-    @property
-    def width(self) -> int:
-        return self.embed_tokens.weight.shape[1]
+        The ids are those of several sequences, and of padding. Only `attend` may let one token affect another.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define hidden_states")
 
-    @property
-    def attention_specs(self) -> list[AttentionSpec]:
-        return [layer.self_attn.spec for layer in self.layers]
+    @abc.abstractmethod
+    def logits(self, hidden: jax.Array) -> jax.Array:
+        """`[rows, vocab_size]`, for some rows of the last of `hidden_states`."""
+        raise NotImplementedError(f"{type(self).__name__} must define logits")
 
     def __call__(self, tokens: jax.typing.ArrayLike) -> jax.Array:
         """Float32 logits `[batch, width, vocab]` for token ids `[batch, width]`: dense and differentiable."""
@@ -60,32 +47,35 @@ class CausalLM(nnx.Module):
         tokens = jnp.asarray(tokens)
         if tokens.ndim != 2 or not jnp.issubdtype(tokens.dtype, jnp.integer):
             raise ValueError(f"tokens must be integers of shape [batch, width], got {tokens.dtype}{list(tokens.shape)}")
-        batch, width = tokens.shape
-        hidden = self.hidden_states(tokens.reshape(-1), functools.partial(_attend_densely, batch))[-1]
-        return self.logits(hidden).reshape(batch, width, self.vocab_size)
-
-    def hidden_states(self, tokens: jax.Array, attend: Attend) -> list[jax.Array]:
-        """`[tokens, width]` before each layer, and before the final norm.
-
-        `attend` alone knows which tokens belong together, and where.
-        """
-        states = [self.embed_tokens(tokens)]
-        for layer in self.layers:
-            states.append(layer(states[-1], attend))
-        return states
-
-    def logits(self, hidden: jax.Array) -> jax.Array:
-        spec, head = ("ti,oi->to", self.embed_tokens) if self.lm_head is None else ("ti,io->to", self.lm_head)
-        logits = matmul(spec, self.norm(hidden), head.weight[...], jnp.float32)
-        return logits if self.logit_cap is None else jnp.tanh(logits / self.logit_cap) * self.logit_cap
+        hidden = self.hidden_states(tokens.reshape(-1), DenseAttend(*tokens.shape))[-1]
+        return float_logits(self, hidden).reshape(*tokens.shape, self.vocab_size)
 
 
-def _attend_densely(batch: int, spec: AttentionSpec, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-    positions = jnp.tile(jnp.arange(len(q) // max(batch, 1)), batch)
-    q, k = spec.rope.queries(q, positions), spec.rope.keys(k, positions)
-    # Float32 throughout: JAX has no float16 attention on a CPU.
-    rows = (x.reshape(batch, -1, *x.shape[1:]).astype(jnp.float32) for x in (q, k, v))
-    window = None if spec.window is None else (spec.window - 1, 0)
-    with jax.default_matmul_precision("highest" if q.dtype == jnp.float32 else "default"):
-        out = jax.nn.dot_product_attention(*rows, scale=spec.scale, is_causal=True, local_window_size=window)
-    return out.reshape(q.shape).astype(q.dtype)
+def float_logits(model: CausalLM, hidden: jax.Array) -> jax.Array:
+    return model.logits(hidden).astype(jnp.float32)
+
+
+def anatomy(model: CausalLM) -> Anatomy:
+    """Its `result` is the hidden states. It raises if the model breaks the protocol."""
+    name = type(model).__name__
+    for attribute in ("vocab_size", "max_len"):
+        if not isinstance(size := getattr(model, attribute, None), int) or size < 2:
+            raise ValueError(f"{name}.{attribute} must be an int of at least 2, got {size!r}")
+    found = trace(_checked_pass, model)
+    if not found.attention:
+        raise ValueError(f"{name} has no attention layer: its hidden_states never calls attend")
+    return found
+
+
+def dtype_of(model: CausalLM) -> np.dtype:
+    """In which it attends."""
+    return np.dtype(anatomy(model).query_dtype)
+
+
+def _checked_pass(model: CausalLM, tokens: jax.Array, attend: Attend) -> list[jax.Array]:
+    name, states = type(model).__name__, model.hidden_states(tokens, attend)
+    if not (isinstance(states, list | tuple) and states and all(x.shape[:-1] == tokens.shape for x in states)):
+        raise ValueError(f"{name}.hidden_states must return a list of [tokens, width] arrays")
+    if (shape := model.logits(states[-1]).shape[1:]) != (model.vocab_size,):
+        raise ValueError(f"{name}.logits must have vocab_size = {model.vocab_size} columns, got {list(shape)}")
+    return list(states)

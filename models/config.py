@@ -11,10 +11,15 @@ class Config:
     def __init__(self, fields: Mapping[str, Any], name: str = "config.json") -> None:
         self.fields = {key: value for key, value in fields.items() if value is not None}
         self.name = name
+        self._given = fields
 
     def with_defaults(self, **defaults: Any) -> "Config":
         """transformers may leave out a field that has its class's default, so families restate those."""
-        return Config(defaults | self.fields, self.name)
+        return Config({**self._given, **defaults, **self.fields}, self.name)
+
+    def unless_null(self, **defaults: Any) -> "Config":
+        """Defaults of fields that `null` turns off."""
+        return Config({**defaults, **self._given}, self.name)
 
     def get(self, key: str, default: Any = None) -> Any:
         return self.fields.get(key, default)
@@ -32,6 +37,13 @@ class Config:
         if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
             raise self.error(key, "must be a positive number")
         return float(value)
+
+    def number_or_none(self, key: str) -> float | None:
+        return self.number(key) if self.get(key) else None
+
+    def count(self, key: str, default: int = 0) -> int:
+        """A size, or 0."""
+        return self.size(key, default) if self.get(key, default) else 0
 
     def flag(self, key: str) -> bool:
         value = self.get(key, False)

@@ -5,7 +5,6 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 
 import numpy as np
-from flax import nnx
 
 from transom.models import hub
 from transom.models.config import Config
@@ -15,7 +14,7 @@ from transom.models.hf_layout import read_leaves
 from transom.models.loading import check_load_format
 from transom.models.safetensors_weights import INDEX_FILE, SINGLE_FILE, Shards, shard_names
 from transom.models.torch_archive import TorchArchive
-from transom.models.weights import fill
+from transom.models.weights import Module, filled
 
 _FILES = ("medusa_lm_head.safetensors", "medusa_lm_head.pt", SINGLE_FILE, INDEX_FILE, "pytorch_model.bin")
 
@@ -71,12 +70,9 @@ class DraftCheckpoint:
             raise ValueError(f"{self.name}: {name} leads outside the model's vocabulary of {vocab_size}")
         return ids.astype(np.int32)
 
-    def fill(self, module: nnx.Module, stored_name: Callable[[str], str], among: Collection[str]) -> None:
-        """The module's leaves must account for all tensors in `among`."""
+    def fill(self, module: Module, stored_name: Callable[[str], str], among: Collection[str]) -> Module:
+        """A copy with the weights. Its leaves must account for all tensors in `among`."""
         if (tensors := self.tensors) is None:
-            return fill(module, DummyWeights(self.config).read)
+            return filled(module, DummyWeights(self.config).read(module))
         shapes = {name: tensors.shapes[name] for name in among}
-        fill(
-            module,
-            lambda wanted: read_leaves(self.name, wanted, stored_name=stored_name, shapes=shapes, read=tensors.read),
-        )
+        return filled(module, read_leaves(self.name, module, stored_name=stored_name, shapes=shapes, read=tensors.read))

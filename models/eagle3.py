@@ -7,10 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from transom.models.causal_lm import CausalLM
+from transom.models.attend import Attend
 from transom.models.config import Config
+from transom.models.decoder import Decoder
 from transom.models.draft_checkpoint import DraftCheckpoint, check_fit
-from transom.models.layers import Attend, Attention, Embedding, GatedMLP, Linear, RMSNorm, matmul
+from transom.models.layers import Attention, Embedding, GatedMLP, Linear, RMSNorm, matmul
 from transom.models.llama import DEFAULTS, attention_spec
 
 _TAPS = "eagle_aux_hidden_state_layer_ids"
@@ -22,7 +23,7 @@ class _Layer(nnx.Module):
         norm = functools.partial(RMSNorm, width, dtype, eps=config.number("rms_norm_eps"))
         self.input_layernorm, self.hidden_norm, self.post_attention_layernorm = norm(), norm(), norm()
         bias = config.flag("attention_bias")
-        self.self_attn = Attention(attention_spec(config, 0), width, dtype, bias=bias, in_size=2 * width)
+        self.self_attn = Attention(attention_spec(config), width, dtype, bias=bias, in_size=2 * width)
         self.mlp = GatedMLP(config, dtype, activation_key="hidden_act", bias=config.flag("mlp_bias"))
         self.norm_before_residual = config.flag("norm_before_residual")
 
@@ -34,7 +35,7 @@ class _Layer(nnx.Module):
 
 
 class Eagle3Head(nnx.Module):
-    def __init__(self, config: Config, target: CausalLM, *, taps: tuple[int, ...], embeds: bool) -> None:
+    def __init__(self, config: Config, target: Decoder, *, taps: tuple[int, ...], embeds: bool) -> None:
         width, dtype = config.size("hidden_size"), target.dtype
         self.taps, self.vocab_size = taps, target.vocab_size
         self.embed_tokens = Embedding(target.vocab_size, width, dtype) if embeds else None
@@ -44,9 +45,9 @@ class Eagle3Head(nnx.Module):
         self.lm_head = Linear(width, (config.size("draft_vocab_size", target.vocab_size),), dtype)
         self.token_ids: jax.Array | None = nnx.data(None)  # Of each logit, if they cover part of the vocabulary.
 
-    def __call__(self, target: CausalLM, tokens: jax.Array, x: jax.Array, attend: Attend) -> jax.Array:
+    def __call__(self, target: Decoder, tokens: jax.Array, x: jax.Array, attend: Attend) -> jax.Array:
         """`x` is `fc` of the model's states at the tokens before `tokens`, or else this method's last result."""
-        return self.midlayer((self.embed_tokens or target.embed_tokens)(tokens), x, attend)
+        return self.midlayer((self.embed_tokens or target.embed)(tokens), x, attend)
 
     def logits(self, x: jax.Array) -> jax.Array:
         """Over the model's whole vocabulary."""
@@ -56,7 +57,7 @@ class Eagle3Head(nnx.Module):
         return jnp.full((len(x), self.vocab_size), -jnp.inf, jnp.float32).at[:, self.token_ids].set(logits)
 
 
-def load_head(checkpoint: DraftCheckpoint, target: CausalLM) -> Eagle3Head:
+def load_head(checkpoint: DraftCheckpoint, target: Decoder) -> Eagle3Head:
     outer, shapes = checkpoint.config, checkpoint.shapes
     config = outer.with_defaults(**DEFAULTS)
     if inner := outer.section("transformer_layer_config").fields:  # The "speculators" format.
@@ -70,7 +71,7 @@ def load_head(checkpoint: DraftCheckpoint, target: CausalLM) -> Eagle3Head:
         raise ValueError(f"{checkpoint.name} lacks the tensor embed_tokens.weight, and the model's has another width")
     head = Eagle3Head(config, target, taps=_read_taps(config, len(target.layers)), embeds=embeds)
     layer = "layers.0." if any(name.startswith("layers.0.") for name in shapes) else "midlayer."
-    checkpoint.fill(head, lambda leaf: leaf.replace("midlayer.", layer), shapes.keys() - {"d2t", "t2d"})
+    head = checkpoint.fill(head, lambda leaf: leaf.replace("midlayer.", layer), shapes.keys() - {"d2t", "t2d"})
     if (count := head.lm_head.weight.shape[1]) != target.vocab_size:
         head.token_ids = jnp.asarray(checkpoint.read_ids("d2t", count, target.vocab_size, offsets=True))
     return head

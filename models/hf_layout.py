@@ -1,57 +1,121 @@
 """Hugging Face's tensors, `[out, in]` and unmerged, as Transom's leaves."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from tqdm.auto import tqdm
 
-from transom.models.weights import Shapes, check_shapes
+from transom.models.experts import ExpertLinear
+from transom.models.layers import Linear
+from transom.models.weights import check_shapes, parameters
+
+MXFP4_SUFFIXES = ("_proj_blocks", "_proj_scales")
+_MXFP4_BLOCK = 32  # Values that share a power of two. Each byte holds two, the first in its low bits.
+_MXFP4_VALUES = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).astype(np.float32).reshape(-1)
+
+_Shape = tuple[int, ...]
+
+
+class _Recipe(NamedTuple):
+    parts: dict[str, _Shape]  # The tensors that make up a leaf.
+    join: Callable[[list[jax.Array], _Shape], jax.Array]
 
 
 def read_leaves(
     where: object,
-    wanted: Shapes,
+    module: nnx.Module,
     *,
     stored_name: Callable[[str], str],
-    shapes: Mapping[str, tuple[int, ...]],
+    shapes: Mapping[str, _Shape],
     read: Callable[[str], np.ndarray],
+    interleaved: bool = False,
 ) -> dict[str, jax.Array]:
     """Checks the `shapes` of a checkpoint's tensors, and then rearranges them one leaf at a time."""
-    parts = {name: _parts(stored_name(name), leaf.shape, _is_linear(name)) for name, leaf in wanted.items()}
-    check_shapes(where, {name: shape for each in parts.values() for name, shape in each.items()}, shapes)
+    wanted, recipes = parameters(module), {}
+    owners = {".".join(map(str, path)): node for path, node in nnx.iter_graph(module)}
+    for name, leaf in wanted.items():
+        owner, stored = owners.get(name.rpartition(".")[0]), stored_name(name)
+        if isinstance(owner, ExpertLinear):
+            choices = _expert_recipes(stored, leaf.shape, interleaved)
+            recipes[name] = next((each for each in choices if not shapes.keys().isdisjoint(each.parts)), choices[0])
+        elif isinstance(owner, Linear) and name.endswith((".weight", ".bias")):
+            recipes[name] = _Recipe(_linear_parts(stored, leaf.shape), _join_linear)
+        else:
+            recipes[name] = _Recipe({stored: leaf.shape}, _as_it_is)
+    check_shapes(where, {name: shape for each in recipes.values() for name, shape in each.parts.items()}, shapes)
+
     arrays = {}
-    for name, leaf in tqdm(wanted.items(), desc="Loading weights", unit="tensor", leave=False, disable=None):
-        array = _assemble(list(map(read, parts[name])), shape=leaf.shape, dtype=leaf.dtype, linear=_is_linear(name))
-        arrays[name] = array.block_until_ready()  # Keeps the host from reading further ahead than one leaf.
+    # The largest first: a leaf's parts take room beside it, and at the end there is least.
+    order = sorted(wanted, key=lambda name: -wanted[name].size)
+    for name in tqdm(order, desc="Loading weights", unit="tensor", leave=False, disable=None):
+        (parts, join), leaf = recipes[name], wanted[name]
+        # Waiting keeps the host from reading further ahead than one tensor.
+        on_device = [jax.device_put(read(part)).block_until_ready() for part in parts]
+        arrays[name] = _assemble(on_device, join=join, shape=leaf.shape, dtype=leaf.dtype).block_until_ready()
+        del on_device
     return arrays
 
 
-def _parts(name: str, shape: tuple[int, ...], linear: bool) -> dict[str, tuple[int, ...]]:
-    """The names and shapes of the tensors that make up a leaf."""
-    if not linear:
-        return {name: shape}
+@functools.partial(jax.jit, static_argnames=("join", "shape", "dtype"))
+def _assemble(parts: list[jax.Array], *, join: Any, shape: _Shape, dtype: np.dtype) -> jax.Array:
+    return join(parts, shape).reshape(shape).astype(dtype)
+
+
+def _as_it_is(parts: list[jax.Array], shape: _Shape) -> jax.Array:
+    return parts[0]
+
+
+def _linear_parts(name: str, shape: _Shape) -> dict[str, _Shape]:
     inputs, outputs = (shape[:1], shape[1:]) if name.endswith(".weight") else ((), shape)
-    if ".qkv_proj." in name:
-        kv_size = outputs[0] * outputs[2]
-        sizes = {"q_proj": kv_size * (outputs[1] - 2), "k_proj": kv_size, "v_proj": kv_size}
-        return {name.replace("qkv_proj", part): (size, *inputs) for part, size in sizes.items()}
-    if ".gate_up_proj." in name:
-        return {name.replace("gate_up_proj", part): (outputs[1], *inputs) for part in ("gate_proj", "up_proj")}
-    return {name: (*outputs, *inputs)}
+    merged = ("", *name.split("."))[-2]
+    sizes = {merged: math.prod(outputs)}
+    if merged in ("qkv_proj", "qk_proj"):
+        others = {f"{part}_proj": outputs[0] * outputs[2] for part in merged[1:].removesuffix("_proj")}
+        sizes = {"q_proj": sizes[merged] - sum(others.values()), **others}
+    elif merged == "gate_up_proj":
+        sizes = dict.fromkeys(("gate_proj", "up_proj"), outputs[1])
+    return {name.replace(merged, part): (size, *inputs) for part, size in sizes.items()}
 
 
-def _is_linear(leaf: str) -> bool:
-    owner = leaf.split(".")[-2]
-    return owner in ("lm_head", "fc", "linear") or owner.endswith("_proj")
-
-
-@functools.partial(jax.jit, static_argnames=("shape", "dtype", "linear"))
-def _assemble(parts: list[jax.Array], *, shape: tuple[int, ...], dtype: np.dtype, linear: bool) -> jax.Array:
+def _join_linear(parts: list[jax.Array], shape: _Shape) -> jax.Array:
     """Merged parts are joined along the leaf's second to last axis."""
-    parts = [(part.T if linear else part).astype(dtype) for part in parts]
     if len(parts) == 1:
-        return parts[0]
-    return jnp.concatenate([part.reshape(*shape[:-2], -1, shape[-1]) for part in parts], axis=-2)
+        return parts[0].T
+    return jnp.concatenate([part.T.reshape(*shape[:-2], -1, shape[-1]) for part in parts], axis=-2)
+
+
+def _expert_recipes(name: str, shape: _Shape, interleaved: bool) -> list[_Recipe]:
+    """The ways in which such a leaf is published."""
+    stem, _, kind = name.rpartition(".")
+    (owner, _, projection), count = stem.rpartition("."), shape[0]
+    if kind == "bias":
+        return [_Recipe({f"{stem}_bias": (count, math.prod(shape[1:]))}, _join_interleaved)]
+    inputs, outputs = shape[1], math.prod(shape[2:])
+    if interleaved:
+        blocks = count, outputs, inputs // _MXFP4_BLOCK
+        packed = {f"{stem}_blocks": (*blocks, _MXFP4_BLOCK // 2), f"{stem}_scales": blocks}
+        return [_Recipe({stem: (count, inputs, outputs)}, _join_interleaved), _Recipe(packed, _join_mxfp4)]
+    each = (_linear_parts(f"{owner}.{expert}.{projection}.weight", shape[1:]) for expert in range(count))
+    apart = {name: part for parts in each for name, part in parts.items()}
+    return [_Recipe(apart, _join_experts), _Recipe({stem: (count, outputs, inputs)}, _join_experts)]
+
+
+def _join_experts(parts: list[jax.Array], shape: _Shape) -> jax.Array:
+    return jnp.stack(parts).reshape(shape[0], -1, shape[1]).swapaxes(1, 2)
+
+
+def _join_interleaved(parts: list[jax.Array], shape: _Shape) -> jax.Array:
+    [part] = parts
+    return part.reshape(*part.shape[:-1], shape[-1], -1).swapaxes(-1, -2)
+
+
+def _join_mxfp4(parts: list[jax.Array], shape: _Shape) -> jax.Array:
+    codes, exponents = jnp.stack([parts[0] & 15, parts[0] >> 4], axis=-1), parts[1].astype(jnp.int32) - 127
+    values = jnp.ldexp(jnp.asarray(_MXFP4_VALUES)[codes], exponents[..., None, None])
+    return _join_interleaved([values.reshape(shape[0], -1, shape[1]).swapaxes(1, 2)], shape)

@@ -3,7 +3,6 @@
 A layer is built with shapes in place of arrays, and a loader fills them in.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable
 
@@ -13,43 +12,32 @@ import numpy as np
 from flax import nnx
 from jax import lax
 
+from transom.models.attend import Attend, AttentionSpec
 from transom.models.config import Config
-from transom.pallas_kernels import Rope
 
-_ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+Activation = Callable[[jax.Array], jax.Array]
+_TANH_GELU = functools.partial(jax.nn.gelu, approximate=True)
+ACTIVATIONS: dict[str, Activation] = {
     "silu": jax.nn.silu,
     "swish": jax.nn.silu,
     "relu": jax.nn.relu,
+    "relu2": lambda x: jax.nn.relu(x) ** 2,
     "gelu": functools.partial(jax.nn.gelu, approximate=False),
-    "gelu_new": functools.partial(jax.nn.gelu, approximate=True),
-    "gelu_pytorch_tanh": functools.partial(jax.nn.gelu, approximate=True),
+    "gelu_new": _TANH_GELU,
+    "gelu_pytorch_tanh": _TANH_GELU,
 }
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class AttentionSpec:
-    """What one layer asks of whoever attends for it."""
-
-    layer: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    rope: Rope
-    scale: float | None = None
-    window: int | None = None
-
-    def __post_init__(self) -> None:
-        if self.heads % self.kv_heads:
-            raise ValueError(f"{self.heads} attention heads are not a multiple of {self.kv_heads} key/value heads")
+def read_activation(config: Config, key: str) -> Activation:
+    if str(config.get(key)) not in ACTIVATIONS:
+        raise config.error(key, f"is not a supported activation ({', '.join(ACTIVATIONS)})")
+    return ACTIVATIONS[config.get(key)]
 
 
-# (spec, q, k, v) -> an array like q. q is [tokens, heads, head_dim]; k and v have kv_heads.
-# It knows the positions and applies RoPE, which can then be fused with the page write.
-Attend = Callable[[AttentionSpec, jax.Array, jax.Array, jax.Array], jax.Array]
-
-
-def _parameter(shape: tuple[int, ...], dtype: np.dtype) -> nnx.Param[jax.Array]:
-    return nnx.Param(jax.ShapeDtypeStruct(shape, dtype))  # type: ignore[arg-type]
+def parameter(
+    shape: tuple[int, ...], dtype: np.dtype, kind: type[nnx.Param[jax.Array]] = nnx.Param
+) -> nnx.Param[jax.Array]:
+    return kind(jax.ShapeDtypeStruct(shape, dtype))  # type: ignore[arg-type]
 
 
 def matmul(spec: str, x: jax.Array, weight: jax.Array, out_dtype: jax.typing.DTypeLike) -> jax.Array:
@@ -67,8 +55,8 @@ class Linear(nnx.Module):
     """`weight` is `[in, *out]`, the transpose of Hugging Face's: CPUs multiply that much faster."""
 
     def __init__(self, in_size: int, out_shape: tuple[int, ...], dtype: np.dtype, *, bias: bool = False) -> None:
-        self.weight = _parameter((in_size, *out_shape), dtype)
-        self.bias = _parameter(out_shape, dtype) if bias else None
+        self.weight = parameter((in_size, *out_shape), dtype)
+        self.bias = parameter(out_shape, dtype) if bias else None
 
     def __call__(self, x: jax.Array) -> jax.Array:
         weight = self.weight[...]
@@ -78,7 +66,7 @@ class Linear(nnx.Module):
 
 class Embedding(nnx.Module):
     def __init__(self, vocab_size: int, width: int, dtype: np.dtype, *, scale: float = 1.0) -> None:
-        self.weight = _parameter((vocab_size, width), dtype)
+        self.weight = parameter((vocab_size, width), dtype)
         self.scale = scale
 
     def __call__(self, tokens: jax.Array) -> jax.Array:
@@ -86,18 +74,36 @@ class Embedding(nnx.Module):
         return self.weight[...].at[tokens].get(mode="fill", wrap_negative_indices=False) * self.scale
 
 
+def normalize(x: jax.Array, eps: float) -> jax.Array:
+    """To a root mean square of 1 along the last axis, in float32."""
+    y = x.astype(jnp.float32)
+    return y * lax.rsqrt(jnp.mean(y * y, axis=-1, keepdims=True) + eps)
+
+
 class RMSNorm(nnx.Module):
     """The gain is `offset + weight`."""
 
     def __init__(self, width: int, dtype: np.dtype, *, eps: float, offset: float = 0.0) -> None:
-        self.weight = _parameter((width,), dtype)
+        self.weight = parameter((width,), dtype)
         self.eps = eps
         self.offset = offset
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        y = x.astype(jnp.float32)
-        y *= lax.rsqrt(jnp.mean(y * y, axis=-1, keepdims=True) + self.eps)
+        y = normalize(x, self.eps)
         return (y * jnp.broadcast_to(self.weight[...].astype(jnp.float32) + self.offset, y.shape)).astype(x.dtype)
+
+
+class LayerNorm(nnx.Module):
+    def __init__(self, width: int, dtype: np.dtype, *, eps: float) -> None:
+        self.weight, self.bias = parameter((width,), dtype), parameter((width,), dtype)
+        self.eps = eps
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        centred = x - x.mean(axis=1, keepdims=True, dtype=jnp.float32)
+        return (normalize(centred, self.eps) * self.weight[None] + self.bias[None]).astype(x.dtype)
+
+
+Norm = RMSNorm | LayerNorm
 
 
 class Attention(nnx.Module):
@@ -109,37 +115,53 @@ class Attention(nnx.Module):
         width: int,
         dtype: np.dtype,
         *,
-        bias: bool,
+        bias: bool = False,
+        out_bias: bool | None = None,
         qk_norm: Callable[[int], RMSNorm] | None = None,
+        sinks: bool = False,
+        alibi_slopes: tuple[float, ...] | None = None,
         in_size: int | None = None,
     ) -> None:
-        self.spec = spec
+        self.spec, self.alibi_slopes = spec, alibi_slopes
         qkv_shape = spec.kv_heads, spec.heads // spec.kv_heads + 2, spec.head_dim
         self.qkv_proj = Linear(in_size or width, qkv_shape, dtype, bias=bias)
-        self.o_proj = Linear(spec.heads * spec.head_dim, (width,), dtype, bias=bias)
+        self.o_proj = Linear(spec.heads * spec.head_dim, (width,), dtype, bias=bias if out_bias is None else out_bias)
         self.q_norm = qk_norm(spec.head_dim) if qk_norm else None
         self.k_norm = qk_norm(spec.head_dim) if qk_norm else None
+        self.sinks = parameter((spec.heads,), dtype) if sinks else None
 
     def __call__(self, x: jax.Array, attend: Attend) -> jax.Array:
         qkv = self.qkv_proj(x)
         q, k, v = qkv[:, :, :-2].reshape(len(x), self.spec.heads, -1), qkv[:, :, -2], qkv[:, :, -1]
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
-        out = attend(self.spec, q, k, v)
+        sinks = None if self.sinks is None else self.sinks[...]
+        slopes = None if self.alibi_slopes is None else np.array(self.alibi_slopes, np.float32)
+        out = attend(q, k, v, sinks=sinks, alibi_slopes=slopes, **self.spec.options)
         return self.o_proj(out.reshape(len(x), -1))
+
+
+class MLP(nnx.Module):
+    def __init__(self, width: int, inner: int, dtype: np.dtype, activation: Activation, *, bias: bool) -> None:
+        self.activation = activation
+        self.up_proj = Linear(width, (inner,), dtype, bias=bias)
+        self.down_proj = Linear(inner, (width,), dtype, bias=bias)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.down_proj(self.activation(self.up_proj(x).astype(jnp.float32)).astype(x.dtype))
 
 
 class GatedMLP(nnx.Module):
     """`gate_up_proj` yields `[2, intermediate_size]`: the gate, then what it gates."""
 
-    def __init__(self, config: Config, dtype: np.dtype, *, activation_key: str, bias: bool = False) -> None:
-        self.activation = str(config.get(activation_key))
-        if self.activation not in _ACTIVATIONS:
-            raise config.error(activation_key, f"is not a supported activation ({', '.join(_ACTIVATIONS)})")
-        width, inner = config.size("hidden_size"), config.size("intermediate_size")
+    def __init__(
+        self, config: Config, dtype: np.dtype, *, activation_key: str, bias: bool = False, widened: int = 1
+    ) -> None:
+        self.activation = read_activation(config, activation_key)
+        width, inner = config.size("hidden_size"), config.size("intermediate_size") * widened
         self.gate_up_proj = Linear(width, (2, inner), dtype, bias=bias)
         self.down_proj = Linear(inner, (width,), dtype, bias=bias)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         gate_up = self.gate_up_proj(x).astype(jnp.float32)
-        return self.down_proj((_ACTIVATIONS[self.activation](gate_up[:, 0]) * gate_up[:, 1]).astype(x.dtype))
+        return self.down_proj((self.activation(gate_up[:, 0]) * gate_up[:, 1]).astype(x.dtype))

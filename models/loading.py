@@ -14,10 +14,10 @@ from transom.models.config import Config
 from transom.models.dummy_weights import DummyWeights
 from transom.models.files import CONFIG, SIDE_FILES, SideFiles
 from transom.models.orbax_weights import OrbaxWeights, find_tree
-from transom.models.registry import build_model
+from transom.models.registry import Registry, build_model
 from transom.models.safetensors_weights import INDEX_FILE, SINGLE_FILE, SafetensorsWeights, shard_names
 from transom.models.saving import MANIFEST, saved_tree
-from transom.models.weights import DTYPES, WeightSource, fill, parse_dtype
+from transom.models.weights import DTYPES, WeightSource, filled, parse_dtype
 from transom.pallas_kernels.dispatch import default_device
 
 LOAD_FORMATS = ("auto", "dummy")
@@ -31,6 +31,7 @@ def load(
     config: ConfigSource | None = None,
     revision: str | None = None,
     load_format: str = "auto",
+    registry: Registry | None = None,
 ) -> CausalLM:
     """Loads a model onto the default device.
 
@@ -42,8 +43,9 @@ def load(
             supplies the tokenizer and generation config that the checkpoint lacks.
         revision: A branch, tag or commit of a hub id.
         load_format: `"dummy"` draws random weights, and reads only the config and tokenizer.
+        registry: Knows model types of your own.
     """
-    checkpoint = Checkpoint.open(source, config=config, revision=revision, load_format=load_format)
+    checkpoint = Checkpoint.open(source, config=config, revision=revision, load_format=load_format, registry=registry)
     return checkpoint.fill(checkpoint.build(dtype))
 
 
@@ -53,6 +55,7 @@ class Checkpoint:
 
     files: SideFiles
     weights: WeightSource
+    registry: Registry | None
 
     @classmethod
     def open(
@@ -62,6 +65,7 @@ class Checkpoint:
         config: ConfigSource | None = None,
         revision: str | None = None,
         load_format: str = "auto",
+        registry: Registry | None = None,
     ) -> "Checkpoint":
         check_load_format(load_format)
         folder = hub.fetch(source, [*SIDE_FILES, INDEX_FILE], revision)
@@ -74,23 +78,22 @@ class Checkpoint:
         if files.get(CONFIG) is None:
             raise FileNotFoundError(f"{config or source} has no {CONFIG}: pass config= for weights that come without")
         if load_format == "dummy":
-            return cls(files, DummyWeights(Config(files.json(CONFIG))))
+            return cls(files, DummyWeights(Config(files.json(CONFIG))), registry)
         if not hub.is_local(source):
-            build_model(files, DTYPES["float32"])  # Refuses an unsupported model before the long download.
+            build_model(files, DTYPES["float32"], registry)  # Refuses an unsupported model before the long download.
             hub.fetch(source, shard_names(folder), revision=folder.name)  # The folder is named after its commit.
-        return cls(files, _open_weights(folder))
+        return cls(files, _open_weights(folder), registry)
 
     def build(self, dtype: str | np.dtype | None) -> CausalLM:
         """The model, with shapes in place of its arrays."""
         if dtype is None or dtype == "auto":
             half = self.weights.dtype if self.weights.dtype == DTYPES["float16"] else "bfloat16"
             dtype = "float32" if default_device().platform == "cpu" else half
-        return build_model(self.files, parse_dtype(dtype))
+        return build_model(self.files, parse_dtype(dtype), self.registry)
 
     def fill(self, model: CausalLM) -> CausalLM:
-        """Reads the weights into a model from `build`."""
-        fill(model, self.weights.read)
-        return model
+        """A copy of a model from `build`, with the weights."""
+        return filled(model, self.weights.read(model))
 
 
 def check_load_format(load_format: str) -> None:

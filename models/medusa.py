@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from transom.models.causal_lm import CausalLM
+from transom.models.decoder import Decoder
 from transom.models.draft_checkpoint import DraftCheckpoint, check_fit
 from transom.models.layers import Linear, matmul
 from transom.models.weights import parameters
@@ -44,16 +44,14 @@ def count_heads(checkpoint: DraftCheckpoint) -> int:
     return 1 + max(int(match["head"]) for match in _blocks(checkpoint))
 
 
-def load_heads(checkpoint: DraftCheckpoint, target: CausalLM, count: int) -> tuple[list[MedusaHead], np.ndarray | None]:
+def load_heads(checkpoint: DraftCheckpoint, target: Decoder, count: int) -> tuple[list[MedusaHead], np.ndarray | None]:
     """The first `count` heads, and the model's id for each of their logits if those cover part of the vocabulary."""
     if checkpoint.tensors is None:
         blocks = checkpoint.config.size("medusa_num_layers", 1)
         heads = [
             MedusaHead(target.width, target.vocab_size, target.dtype, blocks=blocks, bias=True) for _ in range(count)
         ]
-        for head in heads:
-            checkpoint.fill(head, str, ())
-        return heads, None
+        return [checkpoint.fill(head, str, ()) for head in heads], None
 
     matches, shapes = _blocks(checkpoint), checkpoint.shapes
     first, blocks = matches[0], 1 + max(int(match["block"]) for match in matches)
@@ -76,10 +74,9 @@ def load_heads(checkpoint: DraftCheckpoint, target: CausalLM, count: int) -> tup
         ids = checkpoint.read_ids(token_map, vocab_size, target.vocab_size)
     else:
         check_fit(checkpoint.name, "vocabulary", vocab_size, target.vocab_size)
-    heads = [MedusaHead(target.width, vocab_size, target.dtype, blocks=blocks, bias=bias) for _ in range(count)]
-    for number, head in enumerate(heads):
-        checkpoint.fill(head, names_of(number), shapes.keys() & set(map(names_of(number), parameters(head))))
-    return heads, ids
+    head = MedusaHead(target.width, vocab_size, target.dtype, blocks=blocks, bias=bias)
+    namings = map(names_of, range(count))
+    return [checkpoint.fill(head, name, shapes.keys() & set(map(name, parameters(head)))) for name in namings], ids
 
 
 def _blocks(checkpoint: DraftCheckpoint) -> list[re.Match[str]]:

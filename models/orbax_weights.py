@@ -10,12 +10,13 @@ import re
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
 from flax import traverse_util
 
-from transom.models.weights import Shapes, check_shapes, leaf_name
+from transom.models.weights import check_shapes, leaf_name, parameters
 from transom.pallas_kernels.dispatch import default_device
 
 _TREE_MARKER = "_METADATA"
@@ -52,6 +53,11 @@ def _cause(error: BaseException) -> str:
     return os.strerror(int(errno[1])) if errno else " ".join(str(error).split())[:200]
 
 
+def _stored_shape(leaf: Any) -> tuple[int, ...]:
+    is_key = jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    return (jax.eval_shape(jax.random.key_data, leaf) if is_key else leaf).shape
+
+
 class OrbaxWeights:
     def __init__(self, path: Path) -> None:
         import orbax.checkpoint as ocp
@@ -69,8 +75,9 @@ class OrbaxWeights:
         except Exception as error:  # orbax and tensorstore raise many kinds.
             raise self._damaged(error) from error
 
-    def read(self, wanted: Shapes) -> dict[str, jax.Array]:
-        check_shapes(self._path, {name: leaf.shape for name, leaf in wanted.items()}, self._shapes)
+    def read(self, model: Any) -> dict[str, jax.Array]:
+        wanted = parameters(model)
+        check_shapes(self._path, {name: _stored_shape(leaf) for name, leaf in wanted.items()}, self._shapes)
         # Without a sharding, orbax would look for the devices that saved the tree.
         sharding = jax.sharding.make_single_device_sharding(default_device())
         target = jax.tree.map_with_path(lambda key, _: wanted[leaf_name(key)].update(sharding=sharding), self._tree)

@@ -3,19 +3,24 @@
 import math
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
+from transom.models.causal_lm import CausalLM
 from transom.models.files import parse_json_object
-from transom.models.hf_layout import read_leaves
-from transom.models.weights import DTYPES, Shapes
+from transom.models.hf_layout import MXFP4_SUFFIXES, read_leaves
+from transom.models.weights import DTYPES, parameters
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 _STORED_DTYPES = {"F32": DTYPES["float32"], "BF16": DTYPES["bfloat16"], "F16": DTYPES["float16"]}
-_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_EMBEDDING, _HEADS = "embed_tokens.weight", ("lm_head.weight", "language_model.lm_head.weight")
+# What stands before the names of all tensors but the head. A base model has nothing there.
+_PREFIXES = ("model.", "model.language_model.", "language_model.model.", "backbone.", "transformer.", "")
 
 
 def _read_index(folder: Path) -> dict[str, str]:
@@ -63,34 +68,37 @@ class Shards:
             return shard.get_tensor(name)
 
 
-def _full_name(name: str) -> str:
-    """Transom's leaves lack the prefix, and so do the tensors of a base model."""
-    return name if name == _HEAD or name.startswith("model.") else f"model.{name}"
-
-
 class SafetensorsWeights:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._shards = shards = Shards(folder, shard_names(folder))
-        self._keys = {_full_name(key): key for key in shards.shapes}
         sizes = dict.fromkeys(_STORED_DTYPES, 0)
         for key, stored in shards.dtypes.items():
-            if stored not in sizes:
-                raise ValueError(f"{shards.paths[key]}: {key} is stored as {stored}, not {', '.join(sizes)}")
-            sizes[stored] += math.prod(shards.shapes[key])
+            if stored in sizes:
+                sizes[stored] += math.prod(shards.shapes[key])
         self.dtype = _STORED_DTYPES[max(sizes, key=lambda stored: sizes[stored])]
 
-    def read(self, wanted: Shapes) -> dict[str, jax.Array]:
-        if _HEAD in self._keys and _HEAD not in wanted:
-            self._fold_tied_head()
-        shapes = {name: self._shards.shapes[key] for name, key in self._keys.items()}
-        return read_leaves(self._folder, wanted, stored_name=_full_name, shapes=shapes, read=self._tensor)
+    def read(self, model: CausalLM) -> dict[str, jax.Array]:
+        shards, names, leaves = self._shards, model._tensor_names, parameters(model)
+        shapes = {key: shape for key, shape in shards.shapes.items() if not names.ignores(key)}
+        prefix = max(_PREFIXES, key=lambda each: sum(each + names.stored(leaf) in shapes for leaf in leaves))
+        head = next((each for each in _HEADS if each in shapes), _HEADS[0])
+        stored = {leaf: head if leaf == _HEADS[0] else prefix + names.stored(leaf) for leaf in leaves}
+        if head in shapes and _HEADS[0] not in leaves and (embedding := stored.get(_EMBEDDING)):
+            # Tied weights may be saved under either name, or under both.
+            if shapes.pop(embedding, None) and not _same_bits(shards.read(embedding), shards.read(head)):
+                raise ValueError(f"{self._folder}: tie_word_embeddings is true, but {head} differs from {embedding}")
+            stored[_EMBEDDING] = head
+        integers = {stored[leaf] for leaf, x in leaves.items() if not jnp.issubdtype(x.dtype, jnp.floating)}
+        for key in shapes.keys() - integers:
+            allowed = ["U8"] if key.endswith(MXFP4_SUFFIXES) else list(_STORED_DTYPES)
+            if shards.dtypes[key] not in allowed:
+                raise ValueError(
+                    f"{shards.paths[key]}: {key} is stored as {shards.dtypes[key]}, not {', '.join(allowed)}"
+                )
+        options: dict[str, Any] = {"shapes": shapes, "read": shards.read, "interleaved": names.interleaved_experts}
+        return read_leaves(self._folder, model, stored_name=stored.__getitem__, **options)
 
-    def _tensor(self, name: str) -> np.ndarray:
-        return self._shards.read(self._keys[name])
 
-    def _fold_tied_head(self) -> None:
-        """Tied weights may be saved under either name, or under both."""
-        if _EMBEDDING in self._keys and self._tensor(_EMBEDDING).tobytes() != self._tensor(_HEAD).tobytes():
-            raise ValueError(f"{self._folder}: tie_word_embeddings is true, but {_HEAD} differs from {_EMBEDDING}")
-        self._keys[_EMBEDDING] = self._keys.pop(_HEAD)
+def _same_bits(a: np.ndarray, b: np.ndarray) -> bool:
+    return np.array_equal(a.view(f"u{a.itemsize}"), b.view(f"u{b.itemsize}"))

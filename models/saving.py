@@ -7,7 +7,8 @@ import shutil
 import uuid
 from pathlib import Path
 
-from transom.models.causal_lm import CausalLM
+from transom.models.causal_lm import CausalLM, dtype_of
+from transom.models.decoder import Decoder
 from transom.models.files import CONFIG, SIDE_FILES, SideFiles, parse_json_object
 from transom.models.orbax_weights import write_tree
 from transom.models.registry import build_model
@@ -24,11 +25,13 @@ def save(model: CausalLM, path: str | os.PathLike[str], *, overwrite: bool = Fal
     With `overwrite`, it replaces an earlier checkpoint at `path`, which stays whole until the new one is.
     """
     if not isinstance(model, CausalLM):
-        raise TypeError(f"save takes a model from transom.load, got {type(model).__name__}")
+        raise TypeError(f"save takes a CausalLM, such as one from transom.load, got {type(model).__name__}")
     folder = check_destination(path, overwrite=overwrite)
-    arrays = {name: leaf.get_value() for name, leaf in parameters(model).items()}
-    described = parameters(build_model(model.side_files, model.dtype))
-    check_shapes("the model", *({name: x.shape for name, x in leaves.items()} for leaves in (described, arrays)))
+    arrays = parameters(model)
+    if isinstance(model, Decoder):
+        described = parameters(build_model(model.side_files, model.dtype))
+        check_shapes("the model", *({name: x.shape for name, x in leaves.items()} for leaves in (described, arrays)))
+    files = _with_true_dtype(model)
 
     staging = folder.with_name(f".{folder.name}.partial-{uuid.uuid4().hex[:8]}")
     try:
@@ -37,7 +40,7 @@ def save(model: CausalLM, path: str | os.PathLike[str], *, overwrite: bool = Fal
         if 0 < free < needed:  # Some network file systems always report 0.
             raise OSError(f"{folder.parent} has {free:,} bytes free, and the weights take {needed:,}")
         write_tree(staging / _WEIGHTS, arrays)
-        _with_true_dtype(model).write(staging)
+        files.write(staging)
         (staging / MANIFEST).write_text(json.dumps({"format_version": FORMAT_VERSION}) + "\n")
         for written in (*staging.rglob("*"), staging):
             _flush(written)
@@ -83,7 +86,8 @@ def saved_tree(folder: Path) -> Path:
 
 def _with_true_dtype(model: CausalLM) -> SideFiles:
     config = model.side_files.json(CONFIG)
-    corrected = config | {key: model.dtype.name for key in ("dtype", "torch_dtype") if key in config}
+    corrected = config | {key: dtype_of(model).name for key in ("dtype", "torch_dtype") if key in config}
+    corrected.pop("quantization_config", None)
     return model.side_files.updated({} if corrected == config else {CONFIG: json.dumps(corrected, indent=2).encode()})
 
 

@@ -1,7 +1,7 @@
 """A model's leaves by name, and the interface of whatever supplies them."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+from collections.abc import Mapping
+from typing import Any, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,9 @@ import numpy as np
 from flax import nnx
 
 DTYPES = {"float32": np.dtype(jnp.float32), "bfloat16": np.dtype(jnp.bfloat16), "float16": np.dtype(jnp.float16)}
+FLOAT32 = DTYPES["float32"]
 Shapes = Mapping[str, jax.ShapeDtypeStruct]
+Module = TypeVar("Module", bound=nnx.Module)
 
 
 def parse_dtype(dtype: Any, option: str = "dtype", choices: Mapping[str, np.dtype] = DTYPES) -> np.dtype:
@@ -20,16 +22,32 @@ def parse_dtype(dtype: Any, option: str = "dtype", choices: Mapping[str, np.dtyp
     raise ValueError(f"{option} must be one of {', '.join(choices)}, got {dtype!r}")
 
 
-def parameters(model: nnx.Module) -> dict[str, nnx.Variable[Any]]:
-    """Keyed by dotted path, such as `layers.0.mlp.down_proj.weight`."""
-    return {".".join(map(str, path)): leaf for path, leaf in nnx.iter_graph(model) if isinstance(leaf, nnx.Variable)}
+class Float32Param(nnx.Param[jax.Array]):
+    """It stays float32 whatever the model's dtype."""
 
 
-def fill(module: nnx.Module, read: Callable[[Shapes], Mapping[str, jax.Array]]) -> None:
-    """Puts arrays in place of a module's shapes."""
-    leaves = parameters(module)
-    for name, array in read({name: leaf.get_value() for name, leaf in leaves.items()}).items():
-        leaves[name].set_value(array)
+def parameters(model: Any) -> dict[str, Any]:
+    """Arrays or their shapes by dotted path, such as `layers.0.mlp.down_proj.weight`, in the order of the leaves."""
+    return {leaf_name(path): leaf for path, leaf in jax.tree.leaves_with_path(model)}
+
+
+def filled(module: Module, arrays: Mapping[str, Any]) -> Module:
+    """A copy that holds `arrays` as its `parameters`."""
+    return jax.tree.map_with_path(lambda path, _: arrays[leaf_name(path)], module)
+
+
+def with_dtype(module: Module, dtype: np.dtype | None) -> Module:
+    """A copy over the same buffers, but for floats that must be cast. A shape stays a shape."""
+
+    def cast(x: Any) -> Any:
+        if dtype is None or x.dtype == dtype or not jnp.issubdtype(x.dtype, jnp.floating):
+            return x
+        return x.update(dtype=dtype) if isinstance(x, jax.ShapeDtypeStruct) else x.astype(dtype)
+
+    def exact(node: Any) -> bool:
+        return isinstance(node, Float32Param)
+
+    return jax.tree.map(lambda node: node.copy() if exact(node) else cast(node), module, is_leaf=exact)
 
 
 def leaf_name(path: Any) -> str:
@@ -42,8 +60,8 @@ class WeightSource(Protocol):
     def dtype(self) -> np.dtype:
         """The dtype in which most of the weights are stored."""
 
-    def read(self, wanted: Shapes) -> dict[str, jax.Array]:
-        """Arrays of the wanted shapes and dtypes, on the default device."""
+    def read(self, model: Any) -> dict[str, jax.Array]:
+        """The `parameters` of a model that holds shapes, on the default device."""
 
 
 def check_shapes(where: object, expected: Mapping[str, tuple[int, ...]], found: Mapping[str, tuple[int, ...]]) -> None:

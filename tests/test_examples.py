@@ -2,14 +2,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+import transom
 from examples import own_decode_loop as own
-from examples import policy_gradient
+from examples import own_model, policy_gradient
 
 
 def test_the_policy_learns_from_its_own_samples():
     rewards, drifts = np.array(policy_gradient.train(steps=10)).T
     assert rewards[0] < 0.65 < 0.85 < rewards[-1]
     assert drifts.max() < 1e-3
+
+
+def test_a_users_own_model_is_trained_saved_and_served():
+    with own_model.serve() as llm:
+        results = llm.generate([[1, 2], [4, 6], [5, 8]], transom.SamplingParams(temperature=0, max_tokens=20))
+        assert llm.stats()["accepted_tokens"] > 0
+    for result in results:
+        first, second = result.prompt_token_ids
+        assert result.outputs[0].token_ids == [(second + (second - first) * n) % 16 for n in range(1, 21)]
 
 
 def test_a_scan_over_layers_equals_dense_attention_and_copies_no_pool():

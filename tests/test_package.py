@@ -17,7 +17,7 @@ PUBLIC = {
     | {"DraftContext", "DraftModel", "Eagle3", "Medusa", "NGram", "Proposer"},
     "transom.pallas_kernels": {"Rope", "ScaledPages", "paged_attention"},
     "transom.kvcache": {"BlockTable", "Reservation", "allocate_pages", "copy_pages", "rotate_and_write", "write_pages"},
-    "transom.models": {"CausalLM", "load", "save"},
+    "transom.models": {"Attend", "CausalLM", "Registry", "load", "save"},
 }
 
 

@@ -46,6 +46,36 @@ GEMMA = {
     "query_pre_attn_scalar": 24,
     "rope_parameters": GEMMA_ROPE,
 }
+ALTERNATING = {"sliding_window": 8, "num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
+GEMMA4 = {
+    "num_hidden_layers": 5,
+    "layer_types": ["sliding_attention", "sliding_attention", "full_attention", "sliding_attention", "full_attention"],
+    "sliding_window": 8,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "global_head_dim": 32,
+    "vocab_size_per_layer_input": VOCAB,
+    "hidden_size_per_layer_input": 8,
+    "final_logit_softcapping": 5.0,
+}
+NEMOTRON = {"num_hidden_layers": ..., "hybrid_override_pattern": "M*-M", "mamba_num_heads": 4, "mamba_head_dim": 8}
+NEMOTRON |= {"n_groups": 2, "ssm_state_size": 6, "chunk_size": 16}
+_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
+FAMILIES = {
+    "mistral": {"num_hidden_layers": 2, "sliding_window": 8},
+    "qwen2": {"num_hidden_layers": 2, "use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1},
+    "qwen3": {"num_hidden_layers": 2, "tie_word_embeddings": True},
+    "qwen3_moe": _EXPERTS | {"num_hidden_layers": 2, "num_experts": 6, "mlp_only_layers": [0], "norm_topk_prob": True},
+    "gemma2": ALTERNATING | {"attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 24},
+    "gemma4_text": GEMMA4,
+    "gpt_oss": ALTERNATING | {"num_local_experts": 16, "num_experts_per_tok": 2, "intermediate_size": 32},
+    "bloom": dict.fromkeys(("head_dim", "num_key_value_heads", "max_position_embeddings"), ...)
+    | {"num_hidden_layers": 2, "num_attention_heads": 6, "hidden_size": 96},
+    "nemotron_h": NEMOTRON
+    | _EXPERTS
+    | {"hybrid_override_pattern": "M*EM-", "moe_shared_expert_intermediate_size": 24, "n_routed_experts": 8}
+    | {"n_group": 4, "topk_group": 2, "routed_scaling_factor": 0.5},
+}
 
 
 @dataclasses.dataclass
@@ -55,12 +85,15 @@ class Tiny:
 
     @classmethod
     def write(cls, folder, model_type, std=0.2, **fields):
-        """The weights are large enough that a mistake in attention moves the logits."""
-        config = transformers.AutoConfig.for_model(model_type, **json.loads(json.dumps(SIZES | fields)))
+        """The weights are large enough that a mistake in attention moves the logits. `...` omits a field."""
+        fields = {key: value for key, value in (SIZES | fields).items() if value is not ...}
+        config = transformers.AutoConfig.for_model(model_type, **json.loads(json.dumps(fields)))
         torch.manual_seed(0)
         model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
-        for name, parameter in model.named_parameters():
-            torch.nn.init.normal_(parameter, 1.0 if "norm" in name and model_type == "llama" else 0.0, std)
+        gains = () if model_type in ("gemma2", "gemma3", "gemma3_text") else ("norm", "ln_f", "scal")
+        for name, tensor in model.state_dict().items():
+            if tensor.is_floating_point():
+                torch.nn.init.normal_(tensor, any(each in name for each in gains) and "bias" not in name, std)
         model.save_pretrained(folder, max_shard_size="250KB")
         return cls(folder, model)
 
@@ -82,7 +115,7 @@ class Tiny:
 
     def logits(self, tokens):
         with torch.no_grad():
-            return self.reference(torch.tensor(np.asarray(tokens))).logits
+            return self.reference(torch.tensor(np.asarray(tokens)), use_cache=False).logits
 
     def check(self, results, atol=1e-4):
         """Every log-probability that Transom reported, at every step, equals the reference's."""

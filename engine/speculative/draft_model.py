@@ -4,13 +4,14 @@ import jax
 from flax import nnx
 
 from transom.engine.checks import check_int
-from transom.engine.speculative.proposer import MAX_DRAFTS, DraftContext, Proposer, copy_of
+from transom.engine.speculative.proposer import MAX_DRAFTS, DraftContext, Proposer
 from transom.engine.speculative.tree import chain
-from transom.models import CausalLM
+from transom.models.attend import Attend
+from transom.models.causal_lm import CausalLM, dtype_of
 from transom.models.draft_checkpoint import check_fit
 from transom.models.hub import Source
-from transom.models.layers import Attend, AttentionSpec
 from transom.models.loading import Checkpoint
+from transom.models.weights import with_dtype
 
 
 class DraftModel(Proposer):
@@ -42,11 +43,11 @@ class DraftModel(Proposer):
     def bind(self, target: CausalLM) -> Proposer:
         if isinstance(self._source, CausalLM):
             _check_vocabulary("the draft model", self._source, target)
-            return copy_of(self, target.dtype)
+            return with_dtype(self, dtype_of(target))
         checkpoint = Checkpoint.open(self._source, revision=self._revision, load_format=self._load_format)
-        shapes = checkpoint.build(target.dtype)
+        shapes = checkpoint.build(dtype_of(target))
         _check_vocabulary(self._source, shapes, target)
-        bound = copy_of(self)
+        bound = with_dtype(self, None)
         bound._source = nnx.data(checkpoint.fill(shapes))
         return bound
 
@@ -60,10 +61,6 @@ class DraftModel(Proposer):
     def _model(self) -> CausalLM:
         assert isinstance(self._source, CausalLM)
         return self._source
-
-    @property
-    def _attention_specs(self) -> list[AttentionSpec]:
-        return self._model.attention_specs
 
     def _observe(
         self, target: CausalLM, tokens: jax.Array, following: jax.Array, features: jax.Array | None, attend: Attend

@@ -5,13 +5,14 @@ import jax.numpy as jnp
 from flax import nnx
 
 from transom.engine.checks import check_int
-from transom.engine.speculative.proposer import MAX_DRAFTS, DraftContext, Proposer, copy_of
+from transom.engine.speculative.proposer import MAX_DRAFTS, DraftContext, Proposer, as_decoder
 from transom.engine.speculative.tree import chain
 from transom.models import CausalLM
+from transom.models.attend import Attend
 from transom.models.draft_checkpoint import DraftCheckpoint, check_fit
 from transom.models.eagle3 import Eagle3Head, load_head
 from transom.models.hub import Source
-from transom.models.layers import Attend, AttentionSpec
+from transom.models.weights import with_dtype
 
 
 class Eagle3(Proposer):
@@ -40,7 +41,8 @@ class Eagle3(Proposer):
         self._loaded: Eagle3Head | None = nnx.data(None)
 
     def bind(self, target: CausalLM) -> Proposer:
-        bound = copy_of(self, target.dtype)
+        target = as_decoder(target, self)
+        bound = with_dtype(self, target.dtype)
         if bound._loaded is None:
             checkpoint = DraftCheckpoint.open(self._source, revision=self._revision, load_format=self._load_format)
             bound._loaded = load_head(checkpoint, target)
@@ -52,7 +54,7 @@ class Eagle3(Proposer):
 
     def propose(self, context: DraftContext) -> jax.Array:
         def advance(tokens: jax.Array, x: jax.Array, attend: Attend) -> tuple[jax.Array, jax.Array]:
-            x = self._head(context.target, tokens, x, attend)
+            x = self._head(as_decoder(context.target, self), tokens, x, attend)
             return self._head.logits(x), x
 
         assert context.features is not None
@@ -65,12 +67,8 @@ class Eagle3(Proposer):
         assert self._loaded is not None
         return self._loaded
 
-    @property
-    def _attention_specs(self) -> list[AttentionSpec]:
-        return [self._head.midlayer.self_attn.spec]
-
     def _observe(
         self, target: CausalLM, tokens: jax.Array, following: jax.Array, features: jax.Array | None, attend: Attend
     ) -> jax.Array:
         assert features is not None
-        return self._head(target, following, self._head.fc(features), attend)
+        return self._head(as_decoder(target, self), following, self._head.fc(features), attend)

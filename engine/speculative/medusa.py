@@ -1,6 +1,7 @@
 """Drafts a tree from Medusa's heads."""
 
 import heapq
+import logging
 from collections.abc import Iterable, Sequence
 
 import jax
@@ -8,12 +9,15 @@ import jax.numpy as jnp
 from flax import nnx
 
 from transom.engine.checks import check_int
-from transom.engine.speculative.proposer import MAX_DRAFTS, DraftContext, Proposer, copy_of
-from transom.models import CausalLM
+from transom.engine.speculative.proposer import MAX_DRAFTS, DraftContext, Proposer, as_decoder
+from transom.models.causal_lm import CausalLM, anatomy
 from transom.models.draft_checkpoint import DraftCheckpoint, check_fit
 from transom.models.hub import Source
 from transom.models.medusa import MedusaHead, count_heads, load_heads
+from transom.models.weights import with_dtype
 from transom.pallas_kernels.selection import largest
+
+logger = logging.getLogger("transom")
 
 Paths = tuple[tuple[int, ...], ...]
 _DEFAULT_DRAFTS = 15  # With the root and 4 query heads for each KV head, they fill the kernel's 64 rows.
@@ -47,11 +51,12 @@ class Medusa(Proposer):
         self._token_ids: jax.Array | None = nnx.data(None)
 
     def bind(self, target: CausalLM) -> Proposer:
-        bound = copy_of(self, target.dtype)
+        target = as_decoder(target, self)
+        bound = with_dtype(self, target.dtype)
         if bound._heads is None:
             checkpoint = DraftCheckpoint.open(self._source, revision=self._revision, load_format=self._load_format)
             available = count_heads(checkpoint)
-            bound._paths = self._paths or _default_tree(available)
+            bound._paths = self._paths or _default_tree(available, target)
             if (depth := len(bound._paths[-1])) > available:
                 raise ValueError(f"tree is {depth} deep, and {self._source} has {available} heads")
             heads, ids = load_heads(checkpoint, target, depth)
@@ -66,7 +71,7 @@ class Medusa(Proposer):
     def propose(self, context: DraftContext) -> jax.Array:
         assert self._heads is not None
         assert context.features is not None
-        x, ranks = context.target.norm(context.features), max(map(max, self._paths)) + 1
+        x, ranks = as_decoder(context.target, self).norm(context.features), max(map(max, self._paths)) + 1
         logits = jnp.stack([head(x) for head in self._heads], axis=1)
         _, best = largest(logits.reshape(-1, logits.shape[2]), ranks)
         drafts = best.reshape(len(x), -1)[:, [(len(path) - 1) * ranks + path[-1] for path in self._paths]]
@@ -84,8 +89,11 @@ def _read_tree(tree: Iterable[Sequence[int]]) -> Paths:
     return tuple(sorted(nodes, key=lambda path: (len(path), path)))
 
 
-def _default_tree(heads: int) -> Paths:
+def _default_tree(heads: int, target: CausalLM) -> Paths:
     """The likeliest paths, if a head's choice of rank `r` were right with chance `0.5 / (r + 1)**2`."""
+    if anatomy(target).recurrent:
+        logger.info("Medusa drafts a chain: a model with recurrent layers cannot verify a tree")
+        return _read_tree([[0] * heads])
     frontier: list[tuple[float, tuple[int, ...]]] = [(1, ())]
     paths: list[tuple[int, ...]] = []
     while len(paths) <= _DEFAULT_DRAFTS:

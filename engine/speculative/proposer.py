@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,14 +13,18 @@ from jax import lax
 from transom.engine.adjustments import Adjustments
 from transom.engine.attention_plan import AttentionPlan
 from transom.engine.checks import check_flag, check_int
+from transom.engine.paged_attend import PagedAttend
 from transom.engine.sampling import Settings, sample
-from transom.engine.step import Cache, attend_in_pages
+from transom.engine.speculative.tree import Tree
 from transom.engine.step_input import StepInput
-from transom.models import CausalLM
-from transom.models.layers import Attend, AttentionSpec
+from transom.kvcache.cache import Cache
+from transom.models.anatomy import Anatomy, trace
+from transom.models.attend import Attend
+from transom.models.causal_lm import CausalLM, anatomy
+from transom.models.decoder import Decoder
+from transom.models.weights import with_dtype
 
 MAX_DRAFTS = 127
-Module = TypeVar("Module", bound=nnx.Module)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -55,22 +59,26 @@ class DraftContext:
     ) -> jax.Array:
         """Drafts at each of `depths`, from `advance(tokens, carry, attend) -> (logits, carry)`.
 
-        Its layers store their first keys at the last token's place, and later ones after that.
+        Its layers store their first keys at the last token's place, and later ones after that. Recurrent
+        layers advance a copy of their states.
         """
         plan = self._plan
         assert plan is not None
+        rows = self._inputs._replace(slots=jnp.arange(len(tokens), dtype=jnp.int32))
 
         def one(
             state: tuple[Cache, jax.Array, Any], index: jax.Array
         ) -> tuple[tuple[Cache, jax.Array, Any], jax.Array]:
             cache, tokens, carry = state
-            inputs = self._inputs.ending_at(jnp.where(self.lengths > 0, self.lengths + index, 0))
-            logits, carry = advance(tokens, carry, attend_in_pages(cache, plan, inputs, None, len(tokens)))
+            inputs = rows.ending_at(jnp.where(self.lengths > 0, self.lengths + index, 0))
+            logits, carry = advance(tokens, carry, PagedAttend(cache, plan, inputs, longest=1))
             tokens = self.sample(logits, depths.start + index)
             return (cache, tokens, carry), tokens
 
-        (cache, _, _), drafts = lax.scan(one, (self._cache, tokens, carry), jnp.arange(len(depths), dtype=jnp.int32))
-        self._cache[:] = cache
+        cache = self._cache._replace(states=jax.tree.map(lambda x: x[self._inputs.slots], self._cache.states))
+        (cache, _, _), drafts = lax.scan(one, (cache, tokens, carry), jnp.arange(len(depths), dtype=jnp.int32))
+        self._cache.pages[:] = cache.pages
+        self._cache.scales.update(cache.scales)
         return drafts.T
 
 
@@ -82,7 +90,7 @@ class Proposer(nnx.Module):
     Attributes:
         parents: For each draft, the earlier draft that it follows, or -1 if it follows the sequence.
         lookback: How many of a sequence's last tokens `propose` is shown, up to `max_model_len`.
-        taps: The model's layers whose inputs `propose` is shown. The number of layers means the last one's output.
+        taps: Which of the model's `hidden_states` `propose` is shown.
         back_off: Whether `LLM` stops drafting while that is slower than plain decoding.
     """
 
@@ -100,15 +108,13 @@ class Proposer(nnx.Module):
         """`[seqs, len(parents)]` token ids, with -1 for no guess. It runs under `jax.jit`."""
         raise NotImplementedError(f"{type(self).__name__} must define propose")
 
-    @property
-    def _attention_specs(self) -> list[AttentionSpec]:
-        """Of layers of its own, which get pages beside the model's."""
-        return []
-
     def _observe(
         self, target: CausalLM, tokens: jax.Array, following: jax.Array, features: jax.Array | None, attend: Attend
     ) -> jax.Array | None:
-        """Sees every token that the model keeps, on a flat axis. A sequence's last result becomes its `features`."""
+        """Sees every token that the model keeps, on a flat axis. A sequence's last result becomes its `features`.
+
+        Layers that call `attend` here get pages beside the model's.
+        """
         return features
 
 
@@ -122,21 +128,33 @@ def bind_proposer(speculative: Any, target: CausalLM) -> Proposer | None:
         bound = speculative.bind(target)
     if not isinstance(bound, Proposer):
         raise ValueError(f"{type(speculative).__name__}.bind must return a proposer, got {bound!r}")
-    proposer, name = copy_of(bound), type(bound).__name__
+    proposer, name, found = with_dtype(bound, None), type(bound).__name__, anatomy(target)
     if type(proposer).propose is Proposer.propose:
         raise ValueError(f"{name} must define propose")
     check_int(f"the number of {name}'s parents", len(proposer.parents), 1, MAX_DRAFTS)
     proposer.parents = nnx.static(
         tuple(check_int(f"{name}.parents[{n}]", parent, -1, n - 1) for n, parent in enumerate(proposer.parents))
     )
-    proposer.taps = tuple(check_int(f"each of {name}.taps", tap, 0, len(target.layers)) for tap in proposer.taps)
+    if found.recurrent and Tree(tuple(proposer.parents)).branches:
+        raise ValueError(f"{name} drafts a tree, and a model with recurrent layers can verify only a chain")
+    proposer.taps = tuple(check_int(f"each of {name}.taps", tap, 0, len(found.result) - 1) for tap in proposer.taps)
     proposer.lookback = check_int(f"{name}.lookback", proposer.lookback, 1, 2**20)
     proposer.back_off = check_flag(f"{name}.back_off", proposer.back_off)
     return proposer
 
 
-def copy_of(module: Module, dtype: jax.typing.DTypeLike | None = None) -> Module:
-    """Over the same buffers, but for floats that must be cast to `dtype`."""
-    return jax.tree.map(
-        lambda x: x.astype(dtype) if dtype is not None and jnp.issubdtype(x.dtype, jnp.floating) else x, module
-    )
+def proposer_anatomy(model: CausalLM, proposer: Proposer) -> Anatomy:
+    """Its `result` is the `features` of some tokens."""
+    return trace(_observe_anything, model, proposer)
+
+
+def _observe_anything(model: CausalLM, proposer: Proposer, tokens: jax.Array, attend: Attend) -> jax.Array | None:
+    tapped = [jnp.zeros_like(anatomy(model).result[tap]) for tap in proposer.taps]
+    return proposer._observe(model, tokens, tokens, jnp.concatenate(tapped, axis=1) if tapped else None, attend)
+
+
+def as_decoder(target: CausalLM, proposer: Proposer) -> Decoder:
+    """For published heads, which use the model's own norm or embedding."""
+    if not isinstance(target, Decoder):
+        raise ValueError(f"{type(proposer).__name__} drafts for Transom's own families, not {type(target).__name__}")
+    return target

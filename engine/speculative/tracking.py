@@ -7,10 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from transom.engine.paged_attend import PagedAttend
 from transom.engine.sampling import Samples
-from transom.engine.speculative.proposer import Proposer
-from transom.engine.step import Cache, DecodeState, StepConfig, StepOutput, attend_in_pages, decode_steps, step
+from transom.engine.speculative.proposer import Proposer, proposer_anatomy
+from transom.engine.step import DecodeState, StepConfig, StepOutput, decode_steps, step
 from transom.engine.step_input import FROM_STATE, StepInput, bounds
+from transom.kvcache.cache import Cache
 from transom.models import CausalLM
 from transom.pallas_kernels.masks import token_positions
 
@@ -25,17 +27,11 @@ class DraftState(NamedTuple):
     @classmethod
     def allocate(cls, model: CausalLM, proposer: Proposer, slots: int, max_len: int) -> "DraftState":
         """Both modules may hold shapes in place of arrays."""
-
-        def observe(model: CausalLM, proposer: Proposer) -> jax.Array | None:
-            tokens, size = jnp.zeros(slots, jnp.int32), len(proposer.taps) * model.width
-            features = jnp.zeros((slots, size), model.dtype) if size else None
-            return proposer._observe(model, tokens, tokens, features, lambda spec, q, k, v: q)
-
-        features, lookback = jax.eval_shape(observe, model, proposer), min(proposer.lookback, max_len)
+        features, lookback = proposer_anatomy(model, proposer).result, min(proposer.lookback, max_len)
         return cls(
             lengths=jnp.zeros(slots, jnp.int32),
             recent=jnp.full((slots, lookback), -1, jnp.int32) if lookback > 1 else None,
-            features=None if features is None else jnp.zeros(features.shape, features.dtype),
+            features=None if features is None else jnp.zeros((slots, features.shape[1]), features.dtype),
         )
 
     @classmethod
@@ -125,9 +121,8 @@ def observe_answers(
     counts = jnp.diff(inputs.cu_q_lens)
     fed = jnp.concatenate([inputs.tokens[:, None], sampled[:, :-1]], axis=1)
     tokens, following, features = flatten_rows((fed, sampled, features), counts)
-    causal = np.full((sampled.size, 1), 2**32 - 1, np.uint32)  # It hides nothing, and picks tiles for short rows.
     flat = inputs._replace(tokens=tokens)
-    cache, state = _observe(model, proposer, cache, state, flat, following, features, config, jnp.asarray(causal))
+    cache, state = _observe(model, proposer, cache, state, flat, following, features, config, sampled.shape[1])
     return cache, state._replace(drafts=state.drafts._appended(inputs.slots, sampled, counts))
 
 
@@ -147,10 +142,12 @@ def _observe(
     following: jax.Array,
     features: jax.Array | None,
     config: StepConfig,
-    mask: jax.Array | None,
+    longest: int | None,
 ) -> tuple[Cache, DecodeState]:
-    cache, plan, drafts = list(cache), config.attention.for_guest or config.attention, state.drafts
-    attend = attend_in_pages(cache, plan, inputs, inputs.cu_q_lens, len(following), mask)
+    cache, plan, drafts = cache.copy(), config.attention.for_guest or config.attention, state.drafts
+    # This mask hides nothing, and picks the tiles for short rows.
+    causal = None if longest is None else jnp.asarray(np.full((len(following), 1), 2**32 - 1, np.uint32))
+    attend = PagedAttend(cache, plan, inputs, longest=longest, tree_mask=causal)
     seen = proposer._observe(model, inputs.tokens, following, features, attend)
     drafts = drafts._replace(lengths=drafts.lengths.at[inputs.slots].set(inputs.lengths, mode="drop"))
     if seen is not None:

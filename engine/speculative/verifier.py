@@ -7,15 +7,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from transom.engine.paged_attend import PagedAttend
 from transom.engine.sampling import Samples, Settings, sample
 from transom.engine.speculative.proposer import DraftContext, Proposer
 from transom.engine.speculative.tracking import flatten_rows, locate, observe_answers
 from transom.engine.speculative.tree import Tree
-from transom.engine.step import Cache, DecodeState, StepConfig, attend_in_pages, tapped
+from transom.engine.step import DecodeState, StepConfig, tapped
 from transom.engine.step_input import StepInput, bounds
-from transom.kvcache.layout import KVLayout
+from transom.kvcache.cache import Cache
+from transom.kvcache.layout import Place
 from transom.kvcache.pages import move_tokens
-from transom.models import CausalLM
+from transom.models.causal_lm import CausalLM, float_logits
 from transom.pallas_kernels.selection import take
 
 
@@ -32,7 +34,7 @@ def run_round(
 
     Its pages must have room for the whole tree.
     """
-    cache, tree, live = list(cache), Tree(tuple(proposer.parents)), inputs.lengths > 0
+    cache, tree, live = cache.copy(), Tree(tuple(proposer.parents)), inputs.lengths > 0
     cached, roots = state.drafts.lengths[inputs.slots], state.last_tokens[inputs.slots]
 
     def fed(counts: jax.Array | int) -> StepInput:
@@ -43,14 +45,15 @@ def run_round(
     if tree.branches and (sink_tokens := max(reach.sink_tokens for reach in config.layout.groups)):
         drafts = jnp.where(cached[:, None] < sink_tokens, -1, drafts)  # Attention finds sink tokens by their places.
     tokens = jnp.concatenate([roots[:, None], drafts], axis=1)
-    states = _score(model, cache, jnp.maximum(tokens, 0), fed(tree.nodes), tree, config)
-    drawn = _draw(model.logits(states[-1]), tokens, state, fed(1), tree, config)
+    states, attend = _score(model, cache, jnp.maximum(tokens, 0), fed(tree.nodes), tree, config)
+    drawn = _draw(float_logits(model, states[-1]), tokens, state, fed(1), tree, config)
     path, counts = tree.accept(tokens, drawn.tokens)
 
     kept = fed(counts)
     samples, counts = Samples._make(take(field, path) for field in drawn), jnp.diff(kept.cu_q_lens)
+    attend.keep(counts)
     if tree.branches:
-        _compact(cache, config.layout, fed(1), path, counts)
+        _compact(cache, config.attention.places, fed(1), path, counts)
     last_tokens = state.last_tokens.at[inputs.slots].set(take(samples.tokens, counts - 1), mode="drop")
     joined = jnp.arange(tree.longest)[None] < counts[:, None]
     adjustments = state.adjustments and state.adjustments.after(inputs.slots[:, None], samples.tokens, joined)
@@ -112,13 +115,13 @@ def _propose(
 
 def _score(
     model: CausalLM, cache: Cache, tokens: jax.Array, inputs: StepInput, tree: Tree, config: StepConfig
-) -> list[jax.Array]:
+) -> tuple[list[jax.Array], PagedAttend]:
     """The model's hidden states, with `tree.nodes` rows for every sequence. It stores each node's keys in turn."""
     cu_q_lens, node = inputs.cu_q_lens, jnp.arange(tree.nodes, dtype=jnp.int32)[None]
     mask = jnp.tile(tree.mask, (len(tokens), 1))  # A sequence has all of its nodes or none.
-    attend = attend_in_pages(cache, config.attention, inputs, cu_q_lens, tokens.size, mask)
+    attend = PagedAttend(cache, config.attention, inputs, longest=tree.nodes, tree_mask=mask, tentative=True)
     states = model.hidden_states(flatten_rows(tokens, jnp.diff(cu_q_lens)), attend)
-    return [each[(cu_q_lens[:-1, None] + node).reshape(-1)] for each in states]
+    return [each[(cu_q_lens[:-1, None] + node).reshape(-1)] for each in states], attend
 
 
 def _draw(
@@ -135,11 +138,10 @@ def _draw(
     return Samples._make(field.reshape(*tokens.shape, *field.shape[1:]) for field in samples)
 
 
-def _compact(cache: Cache, layout: KVLayout, root: StepInput, path: jax.Array, counts: jax.Array) -> None:
+def _compact(cache: Cache, places: tuple[Place, ...], root: StepInput, path: jax.Array, counts: jax.Array) -> None:
     """Moves the accepted nodes' keys and values up behind the root. They were rotated by depth, so they fit there."""
     depth = jnp.arange(1, path.shape[1], dtype=jnp.int32)[None]
-    for group, pair in layout.places:
-        first = root.kv_lens[group][:, None] - 1
+    for place in dict.fromkeys(places):
+        first, table = root.kv_lens[place.group][:, None] - 1, place.page_table(root.page_tables)
         sources, targets = first + path[:, 1:], jnp.where(depth < counts[:, None], first + depth, -1)
-        k, v = (move_tokens(pages, root.page_tables[group], sources, targets) for pages in cache[pair])
-        cache[pair] = k, v
+        cache.store(place, *(move_tokens(pages, table, sources, targets) for pages in cache.view(place)))

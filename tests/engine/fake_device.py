@@ -10,7 +10,7 @@ from transom.engine.loop import Loop
 from transom.engine.request import Sample
 from transom.engine.scheduler import Scheduler
 from transom.engine.step_input import FROM_STATE, Bucket
-from transom.kvcache.layout import KVLayout, Reach
+from transom.kvcache.layout import Geometry, KVLayout, Reach
 
 PAGE_SIZE, VOCAB, EOS = 4, 29, 0
 
@@ -110,7 +110,7 @@ class FakeEngine:
         rounds=None,
     ):
         layers = [Reach(window, sink_tokens) for window in windows]
-        self.layout = KVLayout.plan(layers, page_size=PAGE_SIZE, kv_heads=1, head_dim=1, dtype=np.float32)
+        self.layout = KVLayout.plan([(each, Geometry(1, 1)) for each in layers], page_size=PAGE_SIZE, dtype=np.float32)
         pages = pages or self.layout.sequence_pages(max_len, 2 * chunk)
         self.limits = Limits(
             max_model_len=max_len,

@@ -94,7 +94,7 @@ def test_a_stream_outlives_the_model_in_flat_memory_and_its_prefix_is_reused(sho
 def test_only_the_layers_that_a_window_cuts_get_sinks(gemma, window, groups, max_len):
     model = transom.load(gemma.folder, dtype="float32")
     plan = plan_attention(model, jax.devices()[0], attention_window=window, sink_tokens=2)
-    assert (set(plan.layout.groups), plan.max_len(model)) == (groups, max_len)
+    assert (set(plan.layout.groups), plan.max_len) == (groups, max_len)
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ import transom
 from transom import LLM
 from transom.engine.attention_plan import plan_attention
 from transom.engine.programs import jitted_step
+from transom.engine.speculative.proposer import proposer_anatomy
 from transom.pallas_kernels import dispatch
 from transom.pallas_kernels.jax_versions import has_mosaic
 
@@ -54,7 +55,7 @@ def test_speculation_uses_the_mosaic_kernels(kind, drafts, calls, tmp_path, monk
     runner = LLM(tmp_path, load_format="dummy", dtype="float16", speculative=proposer, **options)._runner
     bucket = dataclasses.replace(runner._buckets[-1], decode_steps=2, drafts=drafts)
     monkeypatch.setattr(dispatch, "default_device", lambda: HOPPER)
-    plan = plan_attention(runner.model, HOPPER, guest=runner.modules.proposer._attention_specs)
+    plan = plan_attention(runner.model, HOPPER, guest=proposer_anatomy(*runner.modules))
     step = jitted_step(runner._structure, dataclasses.replace(runner._config, attention=plan), bucket)
     traced = step.trace(runner._weights, *runner._buffers, bucket.pack(None, num_slots=1))
     text = traced.lower(lowering_platforms=("cuda",)).as_text()

@@ -5,31 +5,44 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from transom.engine.step import allocate_cache
 from transom.kvcache import BlockTable
-from transom.kvcache.layout import KVLayout, Reach
+from transom.kvcache.cache import Cache
+from transom.kvcache.layout import Geometry, KVLayout, Reach
 
 GEMMA_3_27B = [None if layer % 6 == 5 else 1024 for layer in range(62)]
+GEOMETRIES = [Geometry(2, 8), Geometry(1, 8), Geometry(3, 16)]
 
 
 def plan(windows, page_size=16, kv_heads=16, head_dim=128, dtype=jnp.bfloat16):
-    return KVLayout.plan(
-        list(map(Reach, windows)), page_size=page_size, kv_heads=kv_heads, head_dim=head_dim, dtype=dtype
-    )
+    layers = [(Reach(window), Geometry(kv_heads, head_dim)) for window in windows]
+    return KVLayout.plan(layers, page_size=page_size, dtype=dtype)
 
 
-@given(st.lists(st.sampled_from([512, 1024, None]), min_size=1, max_size=70))
-def test_each_layer_has_a_place_of_its_own_in_a_group_of_its_window(windows):
-    layout = plan(windows)
-    assert len(set(layout.places)) == len(windows)
-    assert [layout.groups[group].window for group, _ in layout.places] == windows
-    assert all(pair < layout.num_pairs for _, pair in layout.places)
+@given(st.lists(st.tuples(st.sampled_from([512, 1024, None]), st.sampled_from(GEOMETRIES)), min_size=1, max_size=70))
+def test_each_layer_has_bytes_of_its_own_in_a_group_of_its_window(layers):
+    layout = KVLayout.plan([(Reach(window), each) for window, each in layers], page_size=4, dtype=np.float32)
+    assert [(layout.groups[place.group].window, place.geometry) for place in layout.places] == layers
+    taken = np.zeros((len(layout.groups), len(layout.pairs), layout.pairs[0].size), int)
+    for group, pair, geometry, part, parts in layout.places:
+        assert parts * geometry.size == layout.pairs[pair].size
+        taken[group, pair].reshape(parts, -1)[part] += 1
+    assert taken.max() == 1
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.int8])
+def test_two_geometries_waste_nothing(dtype):
+    """Gemma-4-31B's layers."""
+    layers = ([(Reach(1024), Geometry(16, 256))] * 5 + [(Reach(None), Geometry(4, 512))]) * 10
+    layout = KVLayout.plan(layers, page_size=1, dtype=dtype)
+    cache = jax.eval_shape(lambda: Cache.allocate(layout, 1, 1, "gpu"))
+    assert len(layout.groups) * sum(k.size for k, _ in cache.pages) == sum(each.size for _, each in layers)
+    assert sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(cache)) == layout.page_bytes
 
 
 @pytest.mark.parametrize(("windows", "pairs", "groups"), [(GEMMA_3_27B, 10, 7), ([128] * 13 + [None] * 12, 13, 2)])
 def test_groups_waste_little(windows, pairs, groups):
     layout = plan(windows)
-    assert (layout.num_pairs, len(layout.groups)) == (pairs, groups)
+    assert (len(layout.pairs), len(layout.groups)) == (pairs, groups)
 
 
 def test_smollm2_in_bfloat16_takes_23040_bytes_a_token():
@@ -41,7 +54,7 @@ def test_smollm2_in_bfloat16_takes_23040_bytes_a_token():
 def test_the_arrays_take_the_bytes_that_were_planned(dtype, kv_heads, head_dim):
     layout = plan([8, None, 8, 8, 16], kv_heads=kv_heads, head_dim=head_dim, dtype=dtype)
     pages = layout.pages_within(2**23)
-    arrays = jax.tree.leaves(jax.eval_shape(lambda: allocate_cache(layout, pages, "gpu")))
+    arrays = jax.tree.leaves(jax.eval_shape(lambda: Cache.allocate(layout, pages, 1, "gpu")))
     assert 2**23 - layout.page_bytes < sum(x.size * x.dtype.itemsize for x in arrays) == pages * layout.page_bytes
 
 
@@ -89,8 +102,8 @@ def test_gemma_3_27b_holds_over_five_times_the_sequences_with_per_window_pages()
     ],
 )
 def test_a_guests_layers_join_groups_that_keep_their_keys(own, guest, pairs, windows):
-    host = KVLayout.plan(list(map(Reach, own)), page_size=4, kv_heads=2, head_dim=8, dtype=np.float32)
-    layout = host.hosting(guest, kv_heads=1, head_dim=4)
-    assert [layout.groups[group].window for group, _ in layout.guest.places] == windows
-    assert len({*layout.places, *layout.guest.places}) == len(own) + len(guest)
+    host = plan(own, page_size=4, kv_heads=2, head_dim=8, dtype=np.float32)
+    layout = host.hosting([(window, Geometry(1, 4)) for window in guest])
+    assert [layout.groups[place.group].window for place in layout.places[len(own) :]] == windows
+    assert len({(place.group, place.pair) for place in layout.places}) == len(own) + len(guest)
     assert layout.page_bytes == host.page_bytes + pairs * 2 * 4 * 4 * 4

@@ -4,10 +4,12 @@ import huggingface_hub
 import jax
 import numpy as np
 import pytest
+import torch
 from safetensors.numpy import load_file, save_file
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import transom
-from tests.tiny import Tiny
+from tests.tiny import FAMILIES, SIZES, Tiny
 
 NORM = "model.layers.1.input_layernorm.weight"
 
@@ -92,7 +94,7 @@ def test_other_ways_to_store_the_same_weights(gemma, tmp_path, change):
         ({"hidden_size": None}, "has no 'hidden_size'"),
         ({"hidden_size": "64"}, "hidden_size = '64' must be a positive number"),
         ({"num_key_value_heads": 3}, "not a multiple of 3"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantised checkpoints are not supported"),
+        ({"quantization_config": {"quant_method": "awq"}}, "'awq' cannot be read"),
         ({"tie_word_embeddings": True}, "lm_head.weight differs"),
     ],
 )
@@ -112,6 +114,51 @@ def test_an_index_cannot_point_outside_its_folder(copy):
     copy.edit("model.safetensors.index.json", weight_map={NORM: "../other.safetensors"})
     with pytest.raises(ValueError, match="not a file in its folder"):
         transom.load(copy.folder)
+
+
+def test_experts_load_fused_or_one_by_one(tmp_path):
+    tiny = Tiny.write(tmp_path, "qwen3_moe", **FAMILIES["qwen3_moe"])
+    apart, fused = transom.load(tmp_path), {name: x.numpy() for name, x in tiny.reference.state_dict().items()}
+    missing = "model.layers.1.mlp.experts.4.up_proj.weight"
+    with pytest.raises(ValueError, match=f"lacks the tensor {missing}"):
+        transom.load(rewrite(tiny, lambda tensors: {name: x for name, x in tensors.items() if name != missing}))
+    assert_same_weights(transom.load(rewrite(tiny, lambda _: fused)), apart)
+
+
+def test_mxfp4_expands_as_in_transformers_and_saves_unquantised(tmp_path):
+    tiny, rng = Tiny.write(tmp_path / "plain", "gpt_oss", **FAMILIES["gpt_oss"]), np.random.default_rng(0)
+    quantised, packed, plain = tiny.copy(tmp_path).edit(quantization_config={"quant_method": "mxfp4"}), {}, {}
+    for name, x in tiny.reference.state_dict().items():
+        if name.endswith("_proj"):
+            shape = len(x), x.shape[2], x.shape[1] // 32
+            parts = rng.integers(256, size=(*shape, 16), dtype=np.uint8), rng.integers(110, 130, shape, np.uint8)
+            packed[f"{name}_blocks"], packed[f"{name}_scales"] = parts
+            plain[name] = convert_moe_packed_tensors(*map(torch.tensor, parts)).float().numpy()
+    assert len(plain) == 4
+    rewrite(quantised, lambda tensors: {name: x for name, x in tensors.items() if name not in plain} | packed)
+    model = transom.load(quantised.folder, dtype="bfloat16")
+    assert_same_weights(model, transom.load(rewrite(tiny, lambda tensors: tensors | plain), dtype="bfloat16"))
+    transom.save(model, tmp_path / "saved")
+    assert "quantization_config" not in (tmp_path / "saved/config.json").read_text()
+    assert_same_weights(transom.load(tmp_path / "saved", dtype="bfloat16"), model)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes", "message"),
+    [
+        ("qwen3_moe", {"num_experts_per_tok": 7}, "more than the 6 experts"),
+        ("gemma4_text", {"num_kv_shared_layers": 3}, "num_kv_shared_layers = 3 leaves"),
+        ("gemma4_text", {"per_layer_config": {"02": {"sliding_window": 3}}}, "sliding_window = 3 cannot differ"),
+        ("gpt_oss", {"quantization_config": {"quant_method": "fp8"}}, "'fp8' cannot be read"),
+        ("nemotron_h", {"hybrid_override_pattern": "M?"}, "must give each layer's kind"),
+        ("nemotron_h", {"n_groups": 3}, "n_groups = 3 does not divide"),
+        ("nemotron_h", {"topk_group": 5}, "n_group = 4 does not fit"),
+    ],
+)
+def test_a_bad_config_of_another_family_is_named(model_type, changes, message, tmp_path):
+    fields = {key: x for key, x in (SIZES | FAMILIES[model_type] | changes).items() if x is not ...}
+    with pytest.raises(ValueError, match=message):
+        transom.load(tmp_path, config=fields | {"model_type": model_type}, load_format="dummy")
 
 
 def test_pickles_are_refused(copy):

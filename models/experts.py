@@ -1,0 +1,92 @@
+"""Layers in which each token passes through a few of many MLPs."""
+
+import abc
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from transom.models.config import Config
+from transom.models.layers import Activation, Linear, matmul, parameter
+from transom.pallas_kernels.grouped_matmul import Grouping, grouped_matmul
+
+
+def expert_counts(config: Config, count_key: str, chosen_key: str) -> tuple[int, int]:
+    count, chosen = config.size(count_key), config.size(chosen_key)
+    if chosen > count:
+        raise config.error(chosen_key, f"is more than the {count} experts")
+    return count, chosen
+
+
+class Router(Linear):
+    """Its scores are float32, since rounding them makes ties."""
+
+    def __init__(
+        self,
+        width: int,
+        count: int,
+        dtype: np.dtype,
+        *,
+        bias: bool = False,
+        kind: type[nnx.Param[jax.Array]] = nnx.Param,
+    ) -> None:
+        self.weight = parameter((width, count), dtype, kind)
+        self.bias = parameter((count,), dtype, kind) if bias else None
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        scores = matmul("ti,io->to", x, self.weight[...], jnp.float32)
+        return scores if self.bias is None else scores + self.bias[None]
+
+
+class ExpertLinear(nnx.Module):
+    """`weight` is `[experts, in, *out]`. It maps the tiles of a `Grouping` to float32."""
+
+    def __init__(self, count: int, in_size: int, out_shape: tuple[int, ...], dtype: np.dtype, *, bias: bool) -> None:
+        self.weight = parameter((count, in_size, *out_shape), dtype)
+        self.bias = parameter((count, *out_shape), dtype) if bias else None
+
+    def __call__(self, tiles: jax.Array, grouping: Grouping) -> jax.Array:
+        weight = self.weight[...]
+        y = grouped_matmul(tiles.astype(weight.dtype), weight.reshape(*weight.shape[:2], -1), grouping)
+        y = y.reshape(*tiles.shape[:2], *weight.shape[2:])
+        return y if self.bias is None else y + self.bias[grouping.groups][:, None]
+
+
+class _Experts(nnx.Module):
+    down_proj: ExpertLinear
+
+    @abc.abstractmethod
+    def inner(self, tiles: jax.Array, grouping: Grouping) -> jax.Array: ...
+
+    def __call__(self, x: jax.Array, chosen: jax.Array, shares: jax.Array) -> jax.Array:
+        """`chosen` and `shares` are `[tokens, top_k]`: each token's experts, and the weights of their results."""
+        grouping = Grouping.of(chosen, len(self.down_proj.weight[...]))
+        results = self.down_proj(self.inner(grouping.gather(x), grouping), grouping)
+        return (grouping.scatter(results) * shares[..., None]).sum(axis=1).astype(x.dtype)
+
+
+class PlainExperts(_Experts):
+    def __init__(self, count: int, width: int, inner: int, dtype: np.dtype, activation: Activation) -> None:
+        self.up_proj = ExpertLinear(count, width, (inner,), dtype, bias=False)
+        self.down_proj = ExpertLinear(count, inner, (width,), dtype, bias=False)
+        self.activation = activation
+
+    def inner(self, tiles: jax.Array, grouping: Grouping) -> jax.Array:
+        return self.activation(self.up_proj(tiles, grouping))
+
+
+class GatedExperts(_Experts):
+    def __init__(
+        self, count: int, width: int, inner: int, dtype: np.dtype, activation: Activation, *, bias: bool = False
+    ) -> None:
+        self.gate_up_proj = ExpertLinear(count, width, (2, inner), dtype, bias=bias)
+        self.down_proj = ExpertLinear(count, inner, (width,), dtype, bias=bias)
+        self.activation = activation
+
+    def gated(self, gate: jax.Array, up: jax.Array) -> jax.Array:
+        return self.activation(gate) * up
+
+    def inner(self, tiles: jax.Array, grouping: Grouping) -> jax.Array:
+        gate_up = self.gate_up_proj(tiles, grouping)
+        return self.gated(gate_up[:, :, 0], gate_up[:, :, 1])
