@@ -32,8 +32,10 @@ from transom.engine.step import StepConfig
 from transom.engine.tokenizer import Tokenizer
 from transom.models import CausalLM, Registry, save
 from transom.models.causal_lm import dtype_of
+from transom.models.foreign.renaming import Rename
 from transom.models.hub import Source
 from transom.models.loading import ConfigSource
+from transom.models.weights import filled
 
 logger = logging.getLogger("transom")
 
@@ -46,7 +48,7 @@ class LLM:
     """A model with a paged KV cache, ready to generate. Any thread may call it, and their calls share batches.
 
     Args:
-        model: A Hugging Face hub id, a Hugging Face or orbax folder, or a `CausalLM`, as from `transom.load`.
+        model: A Hugging Face hub id, a folder or `gs://` URI as for `transom.load`, or a `CausalLM`.
         tokenizer: A hub id or folder whose tokenizer replaces the model's own.
         config: As for `transom.load`.
         revision: As for `transom.load`.
@@ -72,6 +74,7 @@ class LLM:
         seed: Makes the draws of requests that have no seed of their own repeatable.
         load_format: As for `transom.load`.
         registry: As for `transom.load`.
+        rename: As for `transom.load`.
     """
 
     def __init__(
@@ -98,6 +101,7 @@ class LLM:
         seed: int | None = None,
         load_format: str = "auto",
         registry: Registry | None = None,
+        rename: Rename | None = None,
     ) -> None:
         seed = None if seed is None else check_int("seed", seed, -(2**63), 2**63 - 1)
         prefix_caching = enable_prefix_caching is None or check_flag("enable_prefix_caching", enable_prefix_caching)
@@ -112,8 +116,12 @@ class LLM:
             dtype=dtype,
             load_format=load_format,
             registry=registry,
+            rename=rename,
         )
-        self._files, self._shapes = source.model.side_files, model_source.weight_shapes(source.model)
+        self._files, self._shapes = (
+            source.model.side_files,
+            filled(source.model, model_source.weight_shapes(source.model)),
+        )
         text_codec = generation_config.open_tokenizer(self._files)
         eos_ids = generation_config.eos_token_ids(self._files, text_codec)
         with jax.set_mesh(None), jax.default_device(source.device):
@@ -254,13 +262,14 @@ class LLM:
         )
         return self._run(jobs, "Searching", "prompt", use_tqdm)
 
-    def update_params(self, model_or_state: Any) -> None:
+    def update_params(self, model_or_state: Any, *, rename: Rename | None = None) -> None:
         """Takes new weights from a model, its `nnx.state`, or nested dicts with the same paths.
 
+        The state of a Gemma, MaxText or Tunix trainer will also do, and `rename` is as for `transom.load`.
         It waits for earlier requests, casts to the engine's dtype on the device, and drops the cached
         prefixes. Buffers of that dtype are shared and never donated. A refused update changes nothing.
         """
-        leaves = model_source.read_weights(model_or_state, self._shapes)
+        leaves = model_source.read_weights(model_or_state, self._shapes, rename)
 
         def update() -> None:
             self._scheduler.pool.forget_prefixes()

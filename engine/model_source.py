@@ -1,6 +1,7 @@
 """The model that an `LLM` is given, and what follows from its shapes alone."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,10 +11,13 @@ import numpy as np
 
 from transom.models import CausalLM
 from transom.models.decoder import Decoder
+from transom.models.foreign.pieces import as_dtype, to_device
+from transom.models.foreign.plan import plan
+from transom.models.foreign.renaming import Rename, check_rename
 from transom.models.hub import Source
 from transom.models.loading import Checkpoint, ConfigSource, read_side_files
 from transom.models.registry import Registry
-from transom.models.weights import Shapes, check_shapes, filled, parameters, parse_dtype, with_dtype
+from transom.models.weights import Shapes, filled, parameters, parse_dtype, with_dtype
 from transom.pallas_kernels import dispatch
 
 
@@ -38,15 +42,18 @@ def open_model(
     dtype: str | None,
     load_format: str,
     registry: Registry | None,
+    rename: Rename | None,
 ) -> ModelSource:
     if not isinstance(model, CausalLM):
         checkpoint = Checkpoint.open(
-            model, config=config, revision=revision, load_format=load_format, registry=registry
+            model, config=config, revision=revision, load_format=load_format, registry=registry, rename=rename
         )
         shapes = checkpoint.build(dtype)
         source = ModelSource(shapes, dispatch.default_device(), lambda: checkpoint.fill(shapes))
-    elif (config, revision, load_format, registry) != (None, None, "auto", None):
-        raise ValueError("config, revision, load_format and registry apply to a checkpoint, not to a loaded model")
+    elif (config, revision, load_format, registry, rename) != (None, None, "auto", None, None):
+        raise ValueError(
+            "config, revision, load_format, registry and rename apply to a checkpoint, not to a loaded model"
+        )
     else:
         source = _adopt(model, dtype)
     if tokenizer is not None:
@@ -60,7 +67,7 @@ def open_model(
 def _adopt(model: CausalLM, dtype: str | None) -> ModelSource:
     """A copy of the module over the same buffers, so that later changes to either leave the other alone."""
     shapes = weight_shapes(model)
-    arrays = [jnp.asarray(leaf) for leaf in read_weights(model, shapes)]
+    arrays = [jnp.asarray(_held(name, leaf)) for name, leaf in parameters(model).items()]
     devices = set().union(*(array.devices() for array in arrays))
     if len(devices) != 1:
         raise ValueError(f"the model is spread over {len(devices)} devices, and LLM runs on one")
@@ -80,35 +87,32 @@ def weight_shapes(model: CausalLM) -> Shapes:
     return {name: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for name, leaf in parameters(model).items()}
 
 
-def read_weights(tree: Any, shapes: Shapes) -> list[Any]:
-    """The arrays that a model, a state or nested dicts hold now, checked against `shapes` and in their order."""
-    leaves = parameters(tree)
-    if "" in leaves:
+def read_weights(tree: Any, model: CausalLM, rename: Rename | None = None) -> list[Callable[[Any], jax.Array]]:
+    """Checks the arrays that a tree holds now against a model of shapes. Each result makes a leaf on a device."""
+    check_rename(rename)
+    tensors = parameters(tree)
+    if "" in tensors:
         raise ValueError(f"expected a model, its nnx.state or nested dicts of arrays, got {type(tree).__name__}")
-    expected, found = ({name: tuple(getattr(x, "shape", ())) for name, x in each.items()} for each in (shapes, leaves))
-    check_shapes("the model", expected, found)
-    for name, leaf in leaves.items():
-        if isinstance(leaf, jax.core.Tracer):
-            raise ValueError(f"{name} is traced: an LLM takes real arrays, and transom.generate works inside jax.jit")
-        floats = jnp.issubdtype(shapes[name].dtype, np.floating)
-        if not (isinstance(leaf, jax.Array | np.ndarray) and jnp.issubdtype(leaf.dtype, np.floating) == floats):
-            kind = "floats" if floats else shapes[name].dtype
-            raise ValueError(
-                f"{name} must be an array of {kind}, got {getattr(leaf, 'dtype', '')} {type(leaf).__name__}"
-            )
-        if isinstance(leaf, jax.Array) and leaf.is_deleted():
-            raise ValueError(f"{name} has been donated or deleted")
+    recipes = plan("the model", model, tensors, rename).values()
+    used = {piece.tensor for recipe in recipes for piece in recipe.pieces}
+    held = {name: _held(name, x) for name, x in tensors.items() if name in used}
+    return [functools.partial(recipe.make, held) for recipe in recipes]
+
+
+def _held(name: str, x: Any) -> Any:
+    if isinstance(x, jax.core.Tracer):
+        raise ValueError(f"{name} is traced: an LLM takes real arrays, and transom.generate works inside jax.jit")
+    if not isinstance(x, jax.Array | np.ndarray):
+        raise ValueError(f"{name} must be an array, got {type(x).__name__}")
+    if isinstance(x, jax.Array) and x.is_deleted():
+        raise ValueError(f"{name} has been donated or deleted")
     # On a CPU, JAX may share a NumPy array's memory with an owner who goes on to change it.
-    return [leaves[name].copy() if isinstance(leaves[name], np.ndarray) else leaves[name] for name in shapes]
+    return x.copy() if isinstance(x, np.ndarray) else x
 
 
 def place_weights(leaves: list[Any], dtypes: list[np.dtype], device: Any) -> list[jax.Array]:
-    """Always placed alike, so that new weights compile no new step. Buffers are shared where they can be."""
-
-    def place(leaf: Any, dtype: np.dtype) -> jax.Array:
-        x = jax.device_put(leaf, device)
-        if not jax.typeof(x).sharding.mesh.empty:  # An explicit mesh stays in the type of an array that has left it.
-            x = x.addressable_data(0)
-        return x if x.dtype == dtype and not getattr(x, "weak_type", False) else x.astype(dtype)
-
-    return jax.block_until_ready(list(map(place, leaves, dtypes)))
+    """Of arrays, or of what `read_weights` returns. Buffers are shared where they can be."""
+    pairs = zip(leaves, dtypes, strict=True)
+    return jax.block_until_ready(
+        [x(device) if callable(x) else as_dtype(to_device(x, device), dtype) for x, dtype in pairs]
+    )

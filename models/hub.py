@@ -1,10 +1,32 @@
-"""Turns what a user names, a folder or a Hugging Face hub id, into a local folder."""
+"""Turns what a user names, a folder, a `gs://` URI or a Hugging Face hub id, into a folder."""
 
 import os
 from collections.abc import Sequence
 from pathlib import Path
 
 Source = str | os.PathLike[str]
+
+
+def is_uri(source: Source) -> bool:
+    return isinstance(source, str | os.PathLike) and "://" in os.fspath(source)
+
+
+def open_uri(source: Source) -> Path:
+    """A folder in a bucket, which can be listed and read like a local one."""
+    from etils import epath
+
+    if not os.fspath(source).startswith("gs://"):
+        raise ValueError(f"{source} cannot be read: of URIs, only gs:// is supported")
+    folder = epath.Path(source)
+    try:
+        found = folder.is_dir()
+    except ImportError as error:
+        raise ValueError(f"reading {source} needs gcsfs: install transom[gcs]") from error
+    except Exception as error:  # The client raises its HTTP and credentials libraries' errors as well as its own.
+        raise OSError(f"{source} could not be listed ({_summary(error)})") from error
+    if not found:
+        raise FileNotFoundError(f"the folder {source} does not exist, or may not be listed")
+    return folder
 
 
 def is_local(source: Source) -> bool:
@@ -16,7 +38,7 @@ def fetch(source: Source, files: Sequence[str], revision: str | None = None) -> 
     """The folder of `source`. For a hub id, those of `files` that it has are downloaded first."""
     if not isinstance(source, str | os.PathLike) or source == "":
         raise ValueError(f"expected a folder or a Hugging Face hub id, got {source!r}")
-    if "://" in os.fspath(source):
+    if is_uri(source):
         raise ValueError(f"{source} is a URI: pass a local folder or a Hugging Face hub id")
     if is_local(source):
         folder = Path(source).expanduser()
@@ -33,8 +55,11 @@ def fetch(source: Source, files: Sequence[str], revision: str | None = None) -> 
     try:
         return Path(huggingface_hub.snapshot_download(str(source), revision=revision, allow_patterns=list(files)))
     except Exception as error:  # The client raises its HTTP library's errors as well as its own.
-        cause = str(error).strip().partition("\n")[0]
         raise FileNotFoundError(
-            f"{str(source)!r} is not a folder, and the Hugging Face hub did not supply it ({type(error).__name__}: "
-            f"{cause}). Check the name; a gated or private model needs HF_TOKEN"
+            f"{str(source)!r} is not a folder, and the Hugging Face hub did not supply it ({_summary(error)}). "
+            "Check the name; a gated or private model needs HF_TOKEN"
         ) from error
+
+
+def _summary(error: Exception) -> str:
+    return f"{type(error).__name__}: " + str(error).strip().partition("\n")[0]

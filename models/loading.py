@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,9 @@ from transom.models.causal_lm import CausalLM
 from transom.models.config import Config
 from transom.models.dummy_weights import DummyWeights
 from transom.models.files import CONFIG, SIDE_FILES, SideFiles
-from transom.models.orbax_weights import OrbaxWeights, find_tree
+from transom.models.foreign.renaming import Rename, check_rename
+from transom.models.orbax_folders import find_tree, latest_step
+from transom.models.orbax_weights import OrbaxWeights
 from transom.models.registry import Registry, build_model
 from transom.models.safetensors_weights import INDEX_FILE, SINGLE_FILE, SafetensorsWeights, shard_names
 from transom.models.saving import MANIFEST, saved_tree
@@ -32,11 +34,13 @@ def load(
     revision: str | None = None,
     load_format: str = "auto",
     registry: Registry | None = None,
+    rename: Rename | None = None,
 ) -> CausalLM:
     """Loads a model onto the default device.
 
     Args:
-        source: A Hugging Face hub id, a Hugging Face folder, or an orbax folder.
+        source: A Hugging Face hub id, a Hugging Face folder, or an orbax folder or `gs://` URI. That
+            may be Transom's, Gemma's, MaxText's or Tunix's, and a tree, a step or a manager's root.
         dtype: `"float32"`, `"bfloat16"` or `"float16"`. The default is float32 on a CPU, and on a
             GPU the checkpoint's 16-bit type, or else bfloat16.
         config: Replaces the checkpoint's `config.json`: a dict, or a hub id or folder, which also
@@ -44,8 +48,12 @@ def load(
         revision: A branch, tag or commit of a hub id.
         load_format: `"dummy"` draws random weights, and reads only the config and tokenizer.
         registry: Knows model types of your own.
+        rename: For another orbax tree, regular expressions and their replacements, applied in order to each
+            tensor's dotted path. A replacement of None skips the tensors that match.
     """
-    checkpoint = Checkpoint.open(source, config=config, revision=revision, load_format=load_format, registry=registry)
+    checkpoint = Checkpoint.open(
+        source, config=config, revision=revision, load_format=load_format, registry=registry, rename=rename
+    )
     return checkpoint.fill(checkpoint.build(dtype))
 
 
@@ -66,10 +74,15 @@ class Checkpoint:
         revision: str | None = None,
         load_format: str = "auto",
         registry: Registry | None = None,
+        rename: Rename | None = None,
     ) -> "Checkpoint":
         check_load_format(load_format)
-        folder = hub.fetch(source, [*SIDE_FILES, INDEX_FILE], revision)
+        check_rename(rename)
+        folder = _open_folder(source, [*SIDE_FILES, INDEX_FILE], revision)
         files = SideFiles.read(folder)
+        if load_format != "dummy" and hub.is_local(source) and not _has_safetensors(folder):
+            folder = latest_step(folder)
+            files = files.updated(dict(SideFiles.read(folder).contents))
         if isinstance(config, Mapping):
             files = files.updated({CONFIG: json.dumps(dict(config), indent=2).encode()})
         elif config is not None:
@@ -82,13 +95,13 @@ class Checkpoint:
         if not hub.is_local(source):
             build_model(files, DTYPES["float32"], registry)  # Refuses an unsupported model before the long download.
             hub.fetch(source, shard_names(folder), revision=folder.name)  # The folder is named after its commit.
-        return cls(files, _open_weights(folder), registry)
+        return cls(files, _open_weights(folder, rename), registry)
 
     def build(self, dtype: str | np.dtype | None) -> CausalLM:
         """The model, with shapes in place of its arrays."""
         if dtype is None or dtype == "auto":
-            half = self.weights.dtype if self.weights.dtype == DTYPES["float16"] else "bfloat16"
-            dtype = "float32" if default_device().platform == "cpu" else half
+            on_cpu = default_device().platform == "cpu"
+            dtype = "float32" if on_cpu else "float16" if self.weights.dtype == DTYPES["float16"] else "bfloat16"
         return build_model(self.files, parse_dtype(dtype), self.registry)
 
     def fill(self, model: CausalLM) -> CausalLM:
@@ -102,16 +115,28 @@ def check_load_format(load_format: str) -> None:
 
 
 def read_side_files(source: hub.Source) -> SideFiles:
-    return SideFiles.read(hub.fetch(source, SIDE_FILES))
+    return SideFiles.read(_open_folder(source, SIDE_FILES))
 
 
-def _open_weights(folder: Path) -> WeightSource:
+def _open_folder(source: hub.Source, files: Sequence[str], revision: str | None = None) -> Path:
+    return hub.open_uri(source) if hub.is_uri(source) and revision is None else hub.fetch(source, files, revision)
+
+
+def _has_safetensors(folder: Path) -> bool:
+    return (folder / SINGLE_FILE).is_file() or (folder / INDEX_FILE).is_file()
+
+
+def _open_weights(folder: Path, rename: Rename | None) -> WeightSource:
     if (folder / MANIFEST).is_file():
-        return OrbaxWeights(saved_tree(folder))
-    if (folder / SINGLE_FILE).is_file() or (folder / INDEX_FILE).is_file():
+        return OrbaxWeights(saved_tree(folder), rename)
+    if _has_safetensors(folder):
+        if hub.is_uri(folder):
+            raise ValueError(f"{folder} holds safetensors, and only orbax is read from a bucket: copy it to a disk")
+        if rename is not None:
+            raise ValueError(f"rename applies to orbax trees, and {folder} holds safetensors")
         return SafetensorsWeights(folder)
     if tree := find_tree(folder):
-        return OrbaxWeights(tree)
+        return OrbaxWeights(tree, rename)
     pickled = any(folder.glob("*.bin")) or any(folder.glob("*.pt*"))
     raise FileNotFoundError(
         f"{folder} has no {SINGLE_FILE}, {INDEX_FILE} or orbax tree"

@@ -1,12 +1,11 @@
-"""Weights in an orbax tree whose paths are those of Transom's leaves.
+"""Weights in an orbax tree.
 
 orbax takes a second to import, so it is imported on use.
 """
 
 import collections
-import math
-import os
-import re
+import functools
+import gc
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -15,21 +14,13 @@ from typing import Any
 import jax
 import numpy as np
 from flax import traverse_util
+from tqdm.auto import tqdm
 
-from transom.models.weights import check_shapes, leaf_name, parameters
+from transom.models.foreign.plan import plan
+from transom.models.foreign.renaming import OPTIMISER, Rename
+from transom.models.orbax_tensors import OrbaxTensors, cause
+from transom.models.weights import FLOAT32
 from transom.pallas_kernels.dispatch import default_device
-
-_TREE_MARKER = "_METADATA"
-
-
-def find_tree(folder: Path) -> Path | None:
-    """The orbax tree in `folder`: the folder itself, or the one item of a checkpoint manager's step."""
-    if (folder / _TREE_MARKER).is_file():
-        return folder
-    items = sorted(marker.parent for marker in folder.glob(f"*/{_TREE_MARKER}"))
-    if len(items) > 1:
-        raise ValueError(f"{folder} holds several orbax trees ({', '.join(item.name for item in items)}): name one")
-    return items[0] if items else None
 
 
 def write_tree(path: Path, arrays: Mapping[str, jax.Array]) -> None:
@@ -42,52 +33,38 @@ def write_tree(path: Path, arrays: Mapping[str, jax.Array]) -> None:
         try:
             thread.submit(checkpointer.save, path.absolute(), tree).result()
         except ValueError as error:  # How tensorstore reports a failed write.
-            raise OSError(f"the weights could not be written under {path.parents[1]}: {_cause(error)}") from error
-
-
-def _cause(error: BaseException) -> str:
-    while error.__cause__ is not None:
-        error = error.__cause__
-    # tensorstore's messages run to pages, with the system's own error somewhere inside.
-    errno = re.search(r"os_error_code='(\d+)'", str(error))
-    return os.strerror(int(errno[1])) if errno else " ".join(str(error).split())[:200]
-
-
-def _stored_shape(leaf: Any) -> tuple[int, ...]:
-    is_key = jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-    return (jax.eval_shape(jax.random.key_data, leaf) if is_key else leaf).shape
+            raise OSError(f"the weights could not be written under {path.parents[1]}: {cause(error)}") from error
 
 
 class OrbaxWeights:
-    def __init__(self, path: Path) -> None:
-        import orbax.checkpoint as ocp
+    def __init__(self, path: Path, rename: Rename | None = None) -> None:
+        self._path, self._rename, self._tensors = path, rename, OrbaxTensors(path)
 
-        self._path = path.absolute()
-        self._checkpointer = ocp.Checkpointer(ocp.StandardCheckpointHandler())
-        try:
-            self._tree = self._checkpointer.metadata(self._path).item_metadata.tree
-            leaves = jax.tree.leaves_with_path(self._tree)
-            self._shapes = {leaf_name(key): tuple(leaf.shape) for key, leaf in leaves}
-            sizes: collections.Counter[np.dtype] = collections.Counter()
-            for _, leaf in leaves:
-                sizes[np.dtype(leaf.dtype)] += math.prod(leaf.shape)
-            self.dtype = sizes.most_common(1)[0][0]
-        except Exception as error:  # orbax and tensorstore raise many kinds.
-            raise self._damaged(error) from error
+    @functools.cached_property
+    def dtype(self) -> np.dtype:
+        sizes = collections.Counter({FLOAT32: 0})
+        for name in self._tensors:
+            if not OPTIMISER.search(name):
+                sizes[self._tensors[name].dtype] += self._tensors[name].size
+        return sizes.most_common(1)[0][0]
 
     def read(self, model: Any) -> dict[str, jax.Array]:
-        wanted = parameters(model)
-        check_shapes(self._path, {name: _stored_shape(leaf) for name, leaf in wanted.items()}, self._shapes)
-        # Without a sharding, orbax would look for the devices that saved the tree.
-        sharding = jax.sharding.make_single_device_sharding(default_device())
-        target = jax.tree.map_with_path(lambda key, _: wanted[leaf_name(key)].update(sharding=sharding), self._tree)
-        try:
-            restored = self._checkpointer.restore(self._path, target)
-        except jax.errors.JaxRuntimeError:  # Such as running out of memory, which is not the files' fault.
-            raise
-        except Exception as error:
-            raise self._damaged(error) from error
-        return {leaf_name(key): array for key, array in jax.tree.leaves_with_path(restored)}
-
-    def _damaged(self, error: BaseException) -> ValueError:
-        return ValueError(f"the orbax tree {self._path} is incomplete or corrupt: {_cause(error)}")
+        """Each tensor is read once, however many layers it stacks. A leaf's pieces wait on the device for the last."""
+        recipes, device = plan(self._path, model, self._tensors, self._rename), default_device()
+        uses = collections.defaultdict(list)
+        # The largest first: a leaf's pieces take room beside it, and at the end there is least.
+        for name in sorted(recipes, key=lambda name: -recipes[name].leaf.size):
+            for place, piece in enumerate(recipes[name].pieces):
+                uses[piece.tensor].append((name, place))
+        arrays: dict[str, jax.Array] = {}
+        waiting: dict[str, dict[int, jax.Array]] = collections.defaultdict(dict)
+        for tensor in tqdm(uses, desc="Loading weights", unit="tensor", leave=False, disable=None):
+            stored = self._tensors.read(tensor)
+            for name, place in uses[tensor]:
+                recipe = recipes[name]
+                waiting[name][place] = recipe.cut(recipe.pieces[place], stored, device)
+                if len(waiting[name]) == len(recipe.pieces):
+                    arrays[name] = recipe.join([part for _, part in sorted(waiting.pop(name).items())])
+            del stored
+            gc.collect(0)  # JAX holds on to what it has copied from until a collection.
+        return arrays
