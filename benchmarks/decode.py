@@ -47,7 +47,7 @@ def config_of(shape: str) -> dict[str, Any]:
 
 def dummy_model(config: dict[str, Any]) -> transom.models.CausalLM:
     with tempfile.TemporaryDirectory() as folder:
-        (Path(folder) / "config.json").write_text(json.dumps(config | {"model_type": "llama"}))
+        (Path(folder) / "config.json").write_text(json.dumps({"model_type": "llama"} | config))
         return transom.load(folder, load_format="dummy")
 
 

@@ -9,12 +9,17 @@ import pytest
 import transom
 from tests.engine.speculative.scripted import TREE, Scripted, few_shapes
 from tests.engine.test_paging import around_launch, fill_free_pages
-from tests.tiny import GEMMA, Tiny, params, random_prompts
+from tests.tiny import FAMILIES, GEMMA, Tiny, params, random_prompts
 from transom.engine.step_input import Bucket
 
 MODELS = {
     "llama": {"head_dim": 64, "num_attention_heads": 6, "hidden_size": 96},
     "gemma3_text": GEMMA | {"head_dim": 128, "sliding_window": 40, "query_pre_attn_scalar": 100},
+}
+EVERY_EXPERT = {
+    "qwen3_moe": {"num_experts": 2},
+    "gpt_oss": {"num_local_experts": 2},
+    "nemotron_h": {"n_routed_experts": 2, "n_group": 1, "topk_group": 1},
 }
 PRECISIONS = pytest.mark.parametrize(("dtype", "page_size", "atol"), [("bfloat16", 16, 0.15), ("float16", 64, 0.02)])
 
@@ -95,3 +100,15 @@ def test_mosaic_verifies_drafts(tmp_path, kind):
     llm = few_shapes(tiny.llm(**options, speculative=proposer))
     tiny.check(llm.generate(prompts, params(80)), atol=0.02)
     assert llm.stats()["accepted_tokens"] > 40
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("model_type", FAMILIES)
+def test_each_family_runs_in_bfloat16(model_type, tmp_path):
+    """Every expert is chosen, since rounding may change a choice and with it the logits."""
+    sizes = {"hidden_size": 192, "num_attention_heads": 3} if model_type == "bloom" else {"head_dim": 64}
+    sizes |= {"intermediate_size": 128, "moe_intermediate_size": 64} | EVERY_EXPERT.get(model_type, {})
+    tiny = Tiny.write(tmp_path, model_type, std=0.05, **FAMILIES[model_type] | sizes | {"global_head_dim": 512})
+    llm = few_shapes(tiny.llm(dtype="bfloat16", page_size=16, kv_cache_memory_bytes=2**24, max_num_batched_tokens=32))
+    assert llm.stats()["attention_backend"] == ("mixed" if model_type == "gemma4_text" else "mosaic")
+    tiny.check(llm.generate(random_prompts(2, 31, 90), params(40)), atol=0.15)

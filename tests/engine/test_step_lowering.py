@@ -17,47 +17,61 @@ from transom.pallas_kernels.jax_versions import has_mosaic
 HOPPER = types.SimpleNamespace(compute_capability="9.0", device_kind="H100", core_count=132, platform="gpu")
 SIZES = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 3, "head_dim": 64}
 SIZES |= {"num_attention_heads": 3, "num_key_value_heads": 1, "sliding_window": 40, "sliding_window_pattern": 2}
+KERNELS = ("mosaic_attention", "mosaic_write", "xla_attention", "mosaic_grouped_matmul")
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+pytestmark = pytest.mark.skipif(not has_mosaic(), reason="the Mosaic kernels need a newer JAX")
 
 
-@pytest.mark.skipif(not has_mosaic(), reason="the Mosaic kernels need a newer JAX")
+@pytest.fixture
+def calls(tmp_path, monkeypatch):
+    """How often a step calls each of `KERNELS`."""
+
+    def count(fields, *, speculative=None, kv_cache_dtype=None, **shape):
+        sizes = {"max_model_len": 512, "max_num_seqs": 32, "kv_cache_memory_bytes": 2**25}
+        options = {"config": SIZES | fields, "speculative": speculative, "kv_cache_dtype": kv_cache_dtype}
+        runner = LLM(tmp_path, load_format="dummy", dtype="float16", **options, **sizes)._runner
+        bucket = dataclasses.replace(runner._buckets[-1], **shape)
+        monkeypatch.setattr(dispatch, "default_device", lambda: HOPPER)
+        guest = proposer_anatomy(*runner.modules) if speculative else None
+        plan = plan_attention(runner.model, HOPPER, kv_cache_dtype=kv_cache_dtype, guest=guest)
+        step = jitted_step(runner._structure, dataclasses.replace(runner._config, attention=plan), bucket)
+        traced = step.trace(runner._weights, *runner._buffers, bucket.pack(None, num_slots=1))
+        text = traced.lower(lowering_platforms=("cuda",)).as_text()
+        assert "mosaic_gpu" in text
+        return [text.count(f"call @{name}") for name in KERNELS]
+
+    return count
+
+
 @pytest.mark.parametrize(
-    ("model_type", "decode_steps", "options"),
-    [
-        ("llama", 1, {}),
-        ("gemma3_text", 8, {}),
-        ("gemma3_text", 0, {}),
-        ("gemma3_text", 0, {"kv_cache_dtype": "int8"}),
-    ],
+    ("model_type", "decode_steps", "kv_cache_dtype"),
+    [("llama", 1, None), ("gemma3_text", 8, None), ("gemma3_text", 0, None), ("gemma3_text", 0, "int8")],
 )
-def test_every_layer_uses_the_mosaic_kernels(model_type, decode_steps, options, tmp_path, monkeypatch):
-    (tmp_path / "config.json").write_text(json.dumps(SIZES | {"model_type": model_type}))
-    sizes = {"max_model_len": 512, "kv_cache_memory_bytes": 2**22, "kv_cache_dtype": options.get("kv_cache_dtype")}
-    llm = LLM(tmp_path, load_format="dummy", dtype="float16", **sizes)
-    runner = llm._runner
-    bucket = dataclasses.replace(runner._buckets[-1], decode_steps=decode_steps)
-    monkeypatch.setattr(dispatch, "default_device", lambda: HOPPER)
-    plan = plan_attention(runner.model, HOPPER, **options)
-    step = jitted_step(runner._structure, dataclasses.replace(runner._config, attention=plan), bucket)
-    traced = step.trace(runner._weights, *runner._buffers, bucket.pack(None, num_slots=1))
-    text = traced.lower(lowering_platforms=("cuda",)).as_text()
-    assert "mosaic_gpu" in text
-    assert text.count("call @mosaic_attention") == text.count("call @mosaic_write") == 3
-    assert "xla_attention" not in text
+def test_every_layer_uses_the_mosaic_kernels(calls, model_type, decode_steps, kv_cache_dtype):
+    assert calls({"model_type": model_type}, decode_steps=decode_steps, kv_cache_dtype=kv_cache_dtype) == [3, 3, 0, 0]
 
 
-@pytest.mark.skipif(not has_mosaic(), reason="the Mosaic kernels need a newer JAX")
-@pytest.mark.parametrize(("kind", "drafts", "calls"), [("Medusa", True, 3), ("Eagle3", True, 5), ("Eagle3", False, 4)])
-def test_speculation_uses_the_mosaic_kernels(kind, drafts, calls, tmp_path, monkeypatch):
-    fields = {"model_type": "gemma3_text", "num_hidden_layers": 1, "medusa_num_heads": 3}
-    (tmp_path / "config.json").write_text(json.dumps(SIZES | fields))
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({"model_type": "gpt_oss"} | EXPERTS, [3, 3, 0, 6]),
+        ({"model_type": "bloom", "hidden_size": 192}, [3, 0, 0, 0]),
+        ({"model_type": "nemotron_h", "hybrid_override_pattern": "M*", "mamba_num_heads": 8}, [1, 0, 0, 0]),
+        ({"model_type": "gemma4_text", "vocab_size_per_layer_input": 64}, [2, 2, 1, 0]),
+    ],
+    ids=lambda each: each["model_type"] if isinstance(each, dict) else "",
+)
+def test_other_families_use_them_where_they_can(calls, fields, expected):
+    assert calls(fields, decode_steps=1) == expected
+
+
+@pytest.mark.parametrize(("kind", "drafts", "layers"), [("Medusa", True, 3), ("Eagle3", True, 5), ("Eagle3", False, 4)])
+def test_speculation_uses_the_mosaic_kernels(calls, kind, drafts, layers, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(SIZES | {"num_hidden_layers": 1, "medusa_num_heads": 3}))
     proposer = getattr(transom, kind)(tmp_path, load_format="dummy")
-    options = {"config": SIZES | {"model_type": "gemma3_text"}, "max_model_len": 512, "kv_cache_memory_bytes": 2**22}
-    runner = LLM(tmp_path, load_format="dummy", dtype="float16", speculative=proposer, **options)._runner
-    bucket = dataclasses.replace(runner._buckets[-1], decode_steps=2, drafts=drafts)
-    monkeypatch.setattr(dispatch, "default_device", lambda: HOPPER)
-    plan = plan_attention(runner.model, HOPPER, guest=proposer_anatomy(*runner.modules))
-    step = jitted_step(runner._structure, dataclasses.replace(runner._config, attention=plan), bucket)
-    traced = step.trace(runner._weights, *runner._buffers, bucket.pack(None, num_slots=1))
-    text = traced.lower(lowering_platforms=("cuda",)).as_text()
-    assert text.count("call @mosaic_attention") == text.count("call @mosaic_write") == calls
-    assert "xla_attention" not in text
+    assert calls({"model_type": "gemma3_text"}, speculative=proposer, decode_steps=2, drafts=drafts) == [
+        layers,
+        layers,
+        0,
+        0,
+    ]
