@@ -15,7 +15,6 @@ import pytest
 from flax import nnx, traverse_util
 
 import transom
-from tests.tiny import SMALL
 from transom.engine import model_source
 from transom.models.orbax_tensors import OrbaxTensors
 from transom.models.weights import filled, parameters
@@ -175,7 +174,7 @@ def test_files_and_live_arrays_give_the_weights_of_the_safetensors(request, tmp_
 
 def test_an_engine_takes_a_trainers_state_and_a_refusal_changes_nothing(llama):
     model, state = transom.load(llama.folder, dtype="float32"), as_maxtext(llama)
-    llm = transom.LLM(jax.tree.map(np.zeros_like, model), **SMALL)
+    llm = transom.LLM(jax.tree.map(np.zeros_like, model), max_num_seqs=1, kv_cache_memory_bytes=2**20)
     llm.update_params({"weights": state["params"], "old": state["params"]}, rename={"^old": None})
     state = jax.tree.map(np.zeros_like, state)
     state["params"]["params"]["decoder"]["layers"]["mlp"]["wo"]["kernel_lora_a"] = np.ones(2)

@@ -15,7 +15,7 @@ from etils import epath
 from flax import nnx
 
 import transom
-from tests.models.test_loading import assert_same_weights
+from tests.models.test_foreign import assert_close
 from transom.models.loading import Checkpoint
 
 SAVED = Path(__file__).parent / "fixtures" / "format_1"
@@ -53,7 +53,7 @@ def load(source):
 
 def test_a_root_opens_at_its_latest_finished_step(run, model, caplog):
     with caplog.at_level(logging.INFO, "transom"):
-        assert_same_weights(load(run), model)
+        assert_close(load(run), model)
     assert "Reading step 10" in caplog.text
     for name in ("11.orbax-checkpoint-tmp-0", "12"):
         with pytest.raises(ValueError, match="writing has not finished"):
@@ -68,7 +68,7 @@ def test_one_of_several_items_must_be_named(run, model):
     shutil.copytree(run / "9" / "policy", run / "10" / "critic")
     with pytest.raises(ValueError, match="holds the orbax trees critic, optimizer_state, policy"):
         load(run)
-    assert_same_weights(load(run / "10" / "policy"), model)
+    assert_close(load(run / "10" / "policy"), model)
 
 
 @pytest.mark.parametrize("zarr3", [False, True])
@@ -80,7 +80,7 @@ def test_optimiser_state_is_not_read_and_a_lost_chunk_is_named(model, tmp_path, 
         checkpointer.save(tmp_path / "tree", args=ocp.args.PyTreeSave(tree, save_args=chunked))
     (tmp_path / "tree").rename(folder)
     shutil.rmtree(folder / "opt_state.mu.weight")
-    assert_same_weights(transom.load(folder, config=SAVED, dtype="float32"), model)
+    assert_close(transom.load(folder, config=SAVED, dtype="float32"), model)
     assert Checkpoint.open(folder, config=SAVED).weights.dtype == np.float32
     chunks = [path for path in (folder / "params.embed_tokens.weight").rglob("[0-9]*") if path.is_file()]
     assert len(chunks) > 1
@@ -134,9 +134,9 @@ def bucket(tmp_path, monkeypatch):
 
 def test_a_bucket_is_read_like_a_disk(bucket, run, model, tmp_path):
     shutil.copytree(SAVED, tmp_path / "saved")
-    assert_same_weights(transom.load(f"{bucket}/saved", dtype="float32"), model)
+    assert_close(transom.load(f"{bucket}/saved", dtype="float32"), model)
     shutil.copytree(run / "9" / "policy", run / "13" / "policy")  # On a disk, an old orbax's finished step.
-    assert_same_weights(transom.load(f"{bucket}/run", config=f"{bucket}/saved", dtype="float32"), model)
+    assert_close(transom.load(f"{bucket}/run", config=f"{bucket}/saved", dtype="float32"), model)
     with pytest.raises(FileNotFoundError, match="gs://bucket/absent does not exist"):
         load(f"{bucket}/absent")
     (run / "model.safetensors").touch()
