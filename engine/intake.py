@@ -27,7 +27,7 @@ class Intake:
         eos_ids: frozenset[int],
         seed: int | None,
         prefix_caching: bool,
-        recurrent: bool,
+        recurrent: bool = False,
     ) -> None:
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
