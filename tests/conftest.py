@@ -1,3 +1,4 @@
+import gc
 import importlib.metadata
 import importlib.util
 import os
@@ -30,7 +31,13 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+
+
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
+        pytest.skip("it needs --slow")
     if item.get_closest_marker("gpu") and (obstacle := dispatch.device_obstacle(dispatch.default_device())):
         pytest.skip(obstacle)
     if item.get_closest_marker("hub") and os.environ.get("HF_HUB_OFFLINE"):
@@ -45,6 +52,15 @@ def _private_caches(tmp_path_factory):
     os.environ["JAX_COMPILATION_CACHE_DIR"] = folder
     jax.config.update("jax_compilation_cache_dir", folder)
     os.environ["TRANSOM_TUNING_CACHE"] = str(base / "tuning.json")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _few_memory_maps():
+    """Each compiled program takes hundreds, and XLA crashes at Linux's usual limit of 65,530."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 25_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(autouse=True)

@@ -1,12 +1,14 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import transom
 from examples import own_decode_loop as own
 from examples import own_model, policy_gradient
 
 
+@pytest.mark.slow
 def test_the_policy_learns_from_its_own_samples():
     rewards, drifts = np.array(policy_gradient.train(steps=10)).T
     assert rewards[0] < 0.65 < 0.85 < rewards[-1]

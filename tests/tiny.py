@@ -91,9 +91,9 @@ class Tiny:
         torch.manual_seed(0)
         model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
         gains = () if model_type in ("gemma2", "gemma3", "gemma3_text") else ("norm", "ln_f", "scal")
-        for name, tensor in model.state_dict().items():
-            if tensor.is_floating_point():
-                torch.nn.init.normal_(tensor, any(each in name for each in gains) and "bias" not in name, std)
+        stored = [(name, buffer) for name, buffer in model.named_buffers() if name in model.state_dict()]
+        for name, tensor in (*model.named_parameters(), *stored):
+            torch.nn.init.normal_(tensor, any(each in name for each in gains) and "bias" not in name, std)
         model.save_pretrained(folder, max_shard_size="250KB")
         return cls(folder, model)
 

@@ -28,6 +28,7 @@ _MAXTEXT_EMBEDDING, _GEMMA_EMBEDDING = "token_embedder.embedding", "embedder.inp
 _NOT_FOR_TEXT = r"^(vision_encoder|audio_encoder|embedder\.(mm|audio)_\w+)\.?|(^|\.)(rngs|dropout)\."
 _TRANSPOSED = ".T"
 _FLOATS = (*DTYPES.values(), np.dtype(np.float64))
+_LLAMA_70B_LAYERS = 80  # Two of MaxText's models have this shape, and another order for RoPE.
 _VOCABULARY_SLACK = 128  # Google and Hugging Face pad Gemma's vocabulary differently.
 
 
@@ -109,6 +110,8 @@ def _foreign_layout(where: object, model: Any, shapes: Shapes) -> Callable[[Part
             raise ValueError(f"{where} does not record whether MaxText scaled the logits of a tied {family} model")
         # MaxText has Llama 3.1's frequencies only in the RoPE that rotates neighbours.
         interleaved = "llama3" in map(flat_settings(config).get, ("rope_type", "type"))
+        if interleaved and len(model.layers) == _LLAMA_70B_LAYERS:
+            logger.warning("%s is read as MaxText's llama3.1-70b: for llama3.3-70b, remove the RoPE scaling", where)
         layout = maxtext.MaxTextLayout(family, len(model.layers), shapes, interleaved=interleaved)
     elif any(name.startswith("layers.") for name in shapes):
         check_family("Tunix", tunix.FAMILIES)

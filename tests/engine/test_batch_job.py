@@ -79,6 +79,7 @@ def test_plain_text_is_one_prompt_a_line(capsys, encoding):
     assert found[3] != found[4]
 
 
+@pytest.mark.slow
 def test_a_killed_job_resumes_to_the_same_results(capsys, python):
     assert run(capsys, *JOB)[0] == 0
     Path("out.jsonl").rename("whole.jsonl")
@@ -117,6 +118,7 @@ def test_an_output_is_changed_only_by_resuming_its_own_job(capsys):
         assert (status, cause in err, err.count("\n"), Path("out.jsonl").read_bytes()) == (1, True, 1, content)
 
 
+@pytest.mark.slow
 def test_a_resumed_job_keeps_a_length_limit_that_came_from_memory(capsys):
     Path("in.jsonl").write_text('"a"\n"a"\n')
     assert run(capsys, *JOB, "--max-tokens", 40, "--page-size", 16, "--kv-cache-memory-bytes", 2048)[0] == 0

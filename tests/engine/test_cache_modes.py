@@ -21,7 +21,7 @@ def short(tmp_path_factory):
     return Tiny.write(tmp_path_factory.mktemp("short"), "llama", num_hidden_layers=2, max_position_embeddings=48)
 
 
-def with_cache(tiny, *, window=10**6, sink_tokens=0, store=lambda x: x):
+def with_cache(tiny, *, window=10**6, sink_tokens=0, store=lambda x, use_cache: x):
     """Keeps keys unrotated, and for each query numbers those that are left from 0, as StreamingLLM does."""
     model = copy.deepcopy(tiny.reference)
     rotary = model.model.rotary_emb

@@ -30,6 +30,7 @@ def test_an_unwritable_folder_only_warns(tmp_path, monkeypatch, caplog):
     assert "is not writable" in caplog.text
 
 
+@pytest.mark.slow
 def test_later_processes_reuse_the_compiled_steps_and_survive_a_damaged_one(python, tmp_path):
     env = {"XDG_CACHE_HOME": tmp_path, "JAX_COMPILATION_CACHE_DIR": None, "JAX_LOG_COMPILES": 1}
     env |= {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": 0, "JAX_COMPILATION_CACHE_MAX_SIZE": 2**30}

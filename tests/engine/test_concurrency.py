@@ -107,6 +107,7 @@ def test_a_caller_who_leaves_frees_its_pages(gemma, llm, way):
         assert_clean(llm)
 
 
+@pytest.mark.slow
 def test_python_exits_cleanly_with_requests_pending(python):
     script = f"""
 import transom

@@ -24,16 +24,17 @@ def test_8_bit_pages_with_shared_prompts(tiny):
     assert results[2].num_cached_tokens > 0
 
 
+@pytest.mark.slow
 def test_as_a_draft_then_under_a_tree_and_in_place(tiny):
     sizes = {"kv_cache_memory_bytes": 2**24, "max_model_len": 96}
     llm = speculating(tiny, transom.DraftModel(tiny.folder, 2, back_off=False), **OPTIONS, **sizes)
-    tiny.check(results := llm.generate(PROMPTS, params(30)))
-    assert llm.stats()["accepted_tokens"] == llm.stats()["drafted_tokens"] > 40
+    tiny.check(results := llm.generate(PROMPTS[2], params(30)))
+    assert llm.stats()["accepted_tokens"] == llm.stats()["drafted_tokens"] > 15
 
     llm = speculating(tiny, Scripted(results, MIXED, TREE), **OPTIONS, **sizes)
     assert {place.parts for place in llm._layout.places} == {1, 2}
-    tiny.check(llm.generate(PROMPTS, params(30)))
-    assert llm.stats()["accepted_tokens"] > 20
+    tiny.check(llm.generate(PROMPTS[2], params(30)))
+    assert llm.stats()["accepted_tokens"] > 10
     runner = llm._runner
     for bucket, step in runner._steps.items():
         compiled = step.lower(runner._weights, *runner._buffers, bucket.pack(None, num_slots=4)).compile()

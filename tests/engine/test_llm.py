@@ -107,6 +107,7 @@ def test_settings_must_match_the_prompts(llm):
         llm.generate([1], params(1, stop="a"))
 
 
+@pytest.mark.slow
 def test_samples_follow_the_tempered_distribution(llama):
     draws, temperature = 4000, 2
     llm = llama.llm(max_num_seqs=128, seed=1)
@@ -184,6 +185,7 @@ def test_a_loaded_model_is_taken_as_it_is_at_that_moment(llama, tmp_path):
 
 
 @pytest.mark.parametrize(("dtype", "atol"), [("bfloat16", 0.5), ("float16", 0.05)])
+@pytest.mark.slow
 def test_16_bit_models_stay_close(gemma, dtype, atol):
     llm = LLM(transom.load(gemma.folder, dtype="float32"), dtype=dtype, kv_cache_memory_bytes=2**22)
     gemma.check(llm.generate(random_prompts(20), params(10)), atol=atol)

@@ -33,6 +33,7 @@ def page_bytes(llm):
 
 
 @pytest.mark.parametrize("window", [1, 3, 4, 5])
+@pytest.mark.slow
 def test_a_window_counts_the_query_itself(window, tmp_path):
     fields = GEMMA | {"num_hidden_layers": 1, "layer_types": ["sliding_attention"], "sliding_window": window}
     tiny = Tiny.write(tmp_path, "gemma3_text", **fields)
@@ -115,6 +116,7 @@ def test_the_host_never_changes_a_buffer_that_jax_may_still_be_reading(gemma, mo
 
 
 @pytest.mark.parametrize(("kv_cache_dtype", "decode_steps"), [("float32", 1), ("bfloat16", 3), ("float16", 1)])
+@pytest.mark.slow
 def test_a_step_updates_the_pool_in_place(gemma, kv_cache_dtype, decode_steps):
     """A copy of the pool would show as a new address, or as scratch memory the size of the pool."""
     budget = 2**25 if jax.default_backend() == "cpu" else 2**29  # A GPU's matmuls have scratch memory of their own.

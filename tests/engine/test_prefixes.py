@@ -15,6 +15,7 @@ def assert_clean(llm):
     assert llm.stats()["pages_in_use"] == 0
 
 
+@pytest.mark.slow
 def test_every_request_equals_its_solo_run_under_preemption_chunking_and_reuse(gemma):
     [system] = random_prompts(13)
     prompts = [system * (i % 3 > 0) + own for i, own in enumerate(random_prompts(8, 3, 9, 8, 1, 14, 2, 5, 20, seed=1))]

@@ -50,7 +50,7 @@ def test_no_prefix_is_shared(tiny, caplog):
         assert results[0].num_cached_tokens == 0
 
 
-@pytest.mark.parametrize("kind", ["scripted", "itself"])
+@pytest.mark.parametrize("kind", ["scripted", pytest.param("itself", marks=pytest.mark.slow)])
 def test_rejected_drafts_leave_no_trace(tiny, plain, kind):
     proposer = Scripted(plain, MIXED) if kind == "scripted" else transom.DraftModel(tiny.folder, back_off=False)
     budget = TIGHT["kv_cache_memory_bytes"] * (1 if kind == "scripted" else 2)
@@ -62,6 +62,7 @@ def test_rejected_drafts_leave_no_trace(tiny, plain, kind):
     assert (stats["accepted_tokens"] == stats["drafted_tokens"]) == (kind == "itself")
 
 
+@pytest.mark.slow
 def test_inside_jit_with_drafts(tiny):
     tokens, lengths = np.array(random_prompts(30, 30)), [30, 2]
     model, proposer = transom.load(tiny.folder, dtype="float32"), transom.NGram(2)

@@ -83,6 +83,7 @@ MIXED = [
 ]
 
 
+@pytest.mark.slow
 def test_processed_logprobs_equal_those_recomputed_from_the_model(gemma):
     model = transom.load(gemma.folder, dtype="float32")
     llm = gemma.llm(logprobs_mode="processed_logprobs", chunk=8, decode_steps=4)

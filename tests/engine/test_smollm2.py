@@ -33,6 +33,7 @@ def theirs():
 
 
 @pytest.mark.parametrize("converted", [False, True])
+@pytest.mark.slow
 def test_64_greedy_tokens_equal_those_of_transformers(theirs, llm, converted, tmp_path):
     model, tokenizer = theirs
     if converted:
@@ -48,6 +49,7 @@ def test_64_greedy_tokens_equal_those_of_transformers(theirs, llm, converted, tm
         assert out.text == tokenizer.decode(out.token_ids, skip_special_tokens=True)
 
 
+@pytest.mark.slow
 def test_chat_answers_and_ends_its_turn(theirs, llm):
     questions = ["What is the capital of France?", "Say hello."]
     conversations = [[{"role": "user", "content": question}] for question in questions * 2]

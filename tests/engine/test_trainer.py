@@ -153,6 +153,7 @@ def test_a_forgotten_llm_frees_its_pool(gemma):
     assert runner() is None
 
 
+@pytest.mark.slow
 def test_nothing_compiles_after_warmup_whatever_the_caller_has_set(gemma):
     llm, rng = gemma.llm(max_num_batched_tokens=64, max_model_len=100, decode_steps=4), np.random.default_rng(0)
     llm.warmup()
@@ -171,6 +172,7 @@ def test_nothing_compiles_after_warmup_whatever_the_caller_has_set(gemma):
     assert seen == []
 
 
+@pytest.mark.slow
 def test_a_trainer_may_have_a_mesh_of_several_devices(python):
     script = f"""
 import jax, transom
@@ -202,6 +204,7 @@ def test_the_pool_takes_what_weights_other_arrays_and_the_largest_step_leave(gem
         pool_gib(64)
 
 
+@pytest.mark.slow
 def test_the_dry_run_covers_every_program_and_counts_no_pool(llama, caplog):
     sizes = {"vocab_size": 49152, "num_hidden_layers": 1, "max_position_embeddings": 2048}
     options = {"max_num_seqs": 1, "max_num_batched_tokens": 2048, "kv_cache_memory_bytes": 2**29, "page_size": 64}

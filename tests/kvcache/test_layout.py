@@ -83,6 +83,7 @@ def sequences_that_fit(layout, budget_bytes, length, chunk=512):
     raise AssertionError("the slots ran out before the pages")
 
 
+@pytest.mark.slow
 def test_gemma_3_27b_holds_over_five_times_the_sequences_with_per_window_pages():
     length = 32768
     mixed, full = plan(GEMMA_3_27B, page_size=64), plan([None] * 62, page_size=64)

@@ -60,6 +60,7 @@ def test_the_parts_make_a_users_own_decode_loop_with_a_fork():
 
 
 @pytest.mark.parametrize("backend", ["xla", pytest.param("mosaic", marks=pytest.mark.gpu)])
+@pytest.mark.slow
 def test_pages_beyond_two_to_the_31_elements_are_written_and_read(backend):
     num_pages = 2**31 // (8 * 16 * 128) + 8
     shape, dtype = (num_pages, 8, 16, 128), jnp.bfloat16 if backend == "mosaic" else jnp.uint16

@@ -85,6 +85,7 @@ def test_each_family_matches_transformers_in_chunks_and_mixed_batches(model_type
 
 
 @pytest.mark.parametrize("name", VARIANTS)
+@pytest.mark.slow
 def test_config_variants_match_transformers(name, tmp_path):
     model_type, fields = VARIANTS[name]
     assert_dense_parity(Tiny.write(tmp_path, model_type, **fields))
@@ -140,6 +141,7 @@ def test_multimodal_gemma_loads_its_text_part(model_type, text, tmp_path):
     assert eos_token_ids(transom.load(tmp_path).side_files, None) == {7}
 
 
+@pytest.mark.slow
 def test_gradients_pass_through_experts_and_mamba(tmp_path):
     tiny = Tiny.write(tmp_path, "nemotron_h", **FAMILIES["nemotron_h"] | {"hybrid_override_pattern": "M*E"})
     grads = jax.jit(jax.grad(lambda model: jnp.sin(model(TOKENS)).mean()))(transom.load(tmp_path, dtype="float32"))

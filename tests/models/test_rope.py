@@ -35,6 +35,7 @@ def test_fixed_types(settings, tmp_path):
 
 
 @pytest.mark.parametrize(("settings", "longest"), [(LONG, 256), (DYNAMIC, 128)], ids=["longrope", "dynamic"])
+@pytest.mark.slow
 def test_frequencies_follow_the_longest_sequence_that_is_asked_for(settings, longest, tmp_path):
     tiny = write(tmp_path, settings)
     for width in (32, 64):

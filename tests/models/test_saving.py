@@ -113,6 +113,7 @@ def test_an_interrupted_save_leaves_the_old_checkpoint(model, saved, monkeypatch
     assert list(saved.parent.iterdir()) == [saved]
 
 
+@pytest.mark.slow
 def test_ctrl_c_while_orbax_writes_leaves_the_old_checkpoint_and_nothing_else(model, saved, python):
     script = """
 import os, pathlib, signal, sys, threading, time
@@ -136,6 +137,7 @@ sys.exit(main(["convert", "saved", "saved", "--overwrite", "--load-format", "dum
     assert sorted(saved.parent.iterdir()) == [larger, saved]
 
 
+@pytest.mark.slow
 def test_a_failed_write_is_one_line(gemma, tmp_path, python):
     script = """
 import resource, sys
@@ -158,6 +160,7 @@ def test_a_save_that_cannot_work_is_refused_at_once(model, tmp_path, monkeypatch
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_a_killed_save_leaves_the_old_checkpoint(model, saved, python):
     script = """
 import os, sys, jax, transom
@@ -169,6 +172,7 @@ transom.save(jax.tree.map(lambda x: 2 * x, transom.load(sys.argv[1])), sys.argv[
     assert_same_weights(transom.load(saved, dtype="float32"), model)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_from_four_devices_opens_on_one_by_relative_path(gemma, model, tmp_path, python, monkeypatch):
     script = """
 import sys, jax, transom

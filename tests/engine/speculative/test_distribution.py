@@ -59,7 +59,9 @@ def errors(folder, kind, **options):
     return gaps
 
 
-KINDS = pytest.mark.parametrize("kind", ["sampled chain", "greedy chain", "tree"])
+KINDS = pytest.mark.parametrize(
+    "kind", ["greedy chain", *(pytest.param(each, marks=pytest.mark.slow) for each in ("sampled chain", "tree"))]
+)
 
 
 @KINDS

@@ -84,6 +84,7 @@ def test_a_fitted_eagle_drafts_as_in_torch_and_is_accepted(tiny, eagle, tmp_path
         assert drafts == eagle.drafts(tiny, text, 3)
 
 
+@pytest.mark.slow
 def test_the_speculators_format_with_its_own_embedding(tiny, tmp_path, monkeypatch):
     torch.manual_seed(0)
     eagle, embedding = heads.Eagle(torch.arange(VOCAB), norm_before_residual=True), torch.nn.Embedding(VOCAB, 64)

@@ -41,6 +41,7 @@ def fitful(monkeypatch):
 
 
 @pytest.mark.usefixtures("fitful")
+@pytest.mark.slow
 def test_ngram_sees_cached_prompts_and_the_tokens_of_plain_steps(gemma):
     proposer, seen = recording(transom.NGram())
     llm = few_shapes(gemma.llm(speculative=proposer, decode_steps=3, chunk=16))
@@ -55,6 +56,7 @@ def test_ngram_sees_cached_prompts_and_the_tokens_of_plain_steps(gemma):
 
 
 @pytest.mark.usefixtures("fitful")
+@pytest.mark.slow
 def test_a_model_that_drafts_for_itself_is_always_right(gemma):
     """So its own pages are right after chunks, cache hits, copies, preemption and plain steps."""
     prompts = [random_prompts(22)[0] + tail for tail in random_prompts(1, 9, 30, seed=1)]

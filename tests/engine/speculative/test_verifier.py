@@ -54,6 +54,7 @@ def test_scripted_drafts_change_nothing_and_leave_the_window_its_few_pages(gemma
 
 
 @pytest.mark.parametrize(("parents", "rounds"), [(CHAIN, 1), (TREE, 2)], ids=["chain", "tree"])
+@pytest.mark.slow
 def test_preemption_chunking_reuse_and_every_setting_at_once(gemma, parents, rounds):
     shared = random_prompts(22)[0]
     prompts = [shared + tail for tail in random_prompts(1, 9, 30, 2, 17, 5, seed=1)]
@@ -91,6 +92,7 @@ def test_pages_that_rounds_filled_are_reused(gemma, parents):
 @pytest.mark.parametrize(
     "options", [{"kv_cache_dtype": "int8"}, {"kv_cache_dtype": "fp8", "attention_window": 3, "sink_tokens": 5}]
 )
+@pytest.mark.slow
 def test_a_tree_over_8_bit_pages_and_sink_tokens(gemma, options):
     prompts = random_prompts(1, 19)
     expected = plainly(gemma, prompts, params(30), **options)
@@ -113,6 +115,7 @@ def test_nothing_after_a_stop_token_gets_through(gemma, max_tokens, count, reaso
     assert streamed == result.outputs[0].token_ids
 
 
+@pytest.mark.slow
 def test_a_round_updates_the_pool_in_place(gemma):
     budget = 2**25 if jax.default_backend() == "cpu" else 2**29
     expected = plainly(gemma, random_prompts(9), params(9))
@@ -125,6 +128,7 @@ def test_a_round_updates_the_pool_in_place(gemma):
 
 
 @pytest.mark.parametrize("kind", ["ngram", "draft", "tree"])
+@pytest.mark.slow
 def test_generate_under_jit_is_unchanged(gemma, llama, kind):
     model, draft = transom.load(gemma.folder, dtype="float32"), transom.load(llama.folder, dtype="float32")
     tokens, lengths = np.array(random_prompts(*[21] * 4)), np.array([21, 0, 3, 12])
@@ -169,6 +173,7 @@ class Wild(transom.Proposer):
         return jnp.tile(self.drafts, (len(context.lengths), 1))
 
 
+@pytest.mark.slow
 def test_drafts_outside_the_vocabulary_are_no_guesses(gemma):
     llm = speculating(gemma, Wild([VOCAB, -7, 3, 2**31 - 1]))
     gemma.check(llm.generate(random_prompts(5, 9), params(12)))
