@@ -21,7 +21,7 @@ def short(tmp_path_factory):
     return Tiny.write(tmp_path_factory.mktemp("short"), "llama", num_hidden_layers=2, max_position_embeddings=48)
 
 
-def with_cache(tiny, *, window=10**6, sink_tokens=0, store=lambda x, use_cache: x):
+def with_cache(tiny, *, window=10**6, sink_tokens=0, store=lambda x: x):
     """Keeps keys unrotated, and for each query numbers those that are left from 0, as StreamingLLM does."""
     model = copy.deepcopy(tiny.reference)
     rotary = model.model.rotary_emb
@@ -38,7 +38,7 @@ def with_cache(tiny, *, window=10**6, sink_tokens=0, store=lambda x, use_cache: 
 
     transformers.AttentionInterface.register(name := f"reference_{id(attention)}", attention)
     model.set_attn_implementation(name)
-    return Tiny(tiny.folder, lambda tokens: model(tokens, position_ids=torch.zeros_like(tokens)))
+    return Tiny(tiny.folder, lambda tokens, use_cache: model(tokens, position_ids=torch.zeros_like(tokens)))
 
 
 def rounded(x, kv_cache_dtype):

@@ -72,7 +72,7 @@ def test_it_leaves_early_at_the_end_of_sequence(llama, tmp_path, monkeypatch):
     out = transom.generate(model, [[1, 2]], [2], max_new_tokens=200, temperature=0)
     assert out.tokens[0, : out.lengths[0]].tolist() == first[: first.index(first[-1]) + 1]
     jax.effects_barrier()
-    assert len(steps) == out.lengths[0]
+    assert len(steps) == out.lengths[0] - 1  # The prompt yields the first token.
 
 
 def test_it_calls_no_host_and_its_pool_follows_the_windows(gemma):

@@ -91,6 +91,7 @@ class Histories(RuleBasedStateMachine):
         ((6, None), {"chunk": 64, "steps": 2, "pages": 60, "rounds": (2, 10, 3, 4)}),
     ],
 )
+@pytest.mark.slow
 def test_any_history_loses_no_page_and_ends_every_request_rightly(windows, options):
     run_state_machine_as_test(
         lambda: Histories(windows, options), settings=settings(max_examples=30, stateful_step_count=25)

@@ -70,6 +70,7 @@ def test_chat_answers_and_ends_its_turn(theirs, llm):
     assert [delta.text for delta in deltas] == ["The", " capital", " of", " France", "", ""]
 
 
+@pytest.mark.slow
 def test_company_does_not_change_a_greedy_answer(llm):
     settings = SamplingParams(temperature=0, max_tokens=4)
     alone, *crowded = (

@@ -65,6 +65,7 @@ def run(tiny, proposer):
     return seen(), 1 + stats["accepted_tokens"] / stats["draft_rounds"]
 
 
+@pytest.mark.slow
 def test_fitted_medusa_heads_draft_as_in_torch_and_are_accepted(tiny, medusa, tmp_path):
     publish(tmp_path, "medusa_lm_head.pt", medusa.state_dict(), MEDUSA_CONFIG)
     seen, gain = run(tiny, transom.Medusa(tmp_path, tree=TREE, back_off=False))
@@ -75,6 +76,7 @@ def test_fitted_medusa_heads_draft_as_in_torch_and_are_accepted(tiny, medusa, tm
         assert drafts == [ranked[len(node) - 1][node[-1]] for node in nodes]
 
 
+@pytest.mark.slow
 def test_a_fitted_eagle_drafts_as_in_torch_and_is_accepted(tiny, eagle, tmp_path):
     assert len(eagle.ids) < VOCAB
     publish(tmp_path, "pytorch_model.bin", eagle.state_dict(), EAGLE_CONFIG | {"draft_vocab_size": len(eagle.ids)})

@@ -70,6 +70,7 @@ def test_a_model_that_drafts_for_itself_is_always_right(gemma):
     assert min(stats["preemptions"], results[2].num_cached_tokens) > 0
 
 
+@pytest.mark.slow
 def test_a_draft_of_another_shape_drafts_its_own_greedy_answer_within_the_budget(gemma, tmp_path):
     fields = {"num_hidden_layers": 2, "layer_types": GEMMA["layer_types"][1:3], "sliding_window": 5}
     draft = Tiny.write(tmp_path, "gemma3_text", **GEMMA | fields, num_key_value_heads=1, head_dim=8)
