@@ -35,7 +35,6 @@ from transom.models.causal_lm import dtype_of
 from transom.models.foreign.renaming import Rename
 from transom.models.hub import Source
 from transom.models.loading import ConfigSource
-from transom.models.weights import filled
 
 logger = logging.getLogger("transom")
 
@@ -118,10 +117,7 @@ class LLM:
             registry=registry,
             rename=rename,
         )
-        self._files, self._shapes = (
-            source.model.side_files,
-            filled(source.model, model_source.weight_shapes(source.model)),
-        )
+        self._files, self._shapes = source.model.side_files, model_source.shapes_of(source.model)
         text_codec = generation_config.open_tokenizer(self._files)
         eos_ids = generation_config.eos_token_ids(self._files, text_codec)
         with jax.set_mesh(None), jax.default_device(source.device):

@@ -17,7 +17,7 @@ from transom.models.foreign.renaming import Rename, check_rename
 from transom.models.hub import Source
 from transom.models.loading import Checkpoint, ConfigSource, read_side_files
 from transom.models.registry import Registry
-from transom.models.weights import Shapes, filled, parameters, parse_dtype, with_dtype
+from transom.models.weights import parameters, parse_dtype, with_dtype
 from transom.pallas_kernels import dispatch
 
 
@@ -66,14 +66,13 @@ def open_model(
 
 def _adopt(model: CausalLM, dtype: str | None) -> ModelSource:
     """A copy of the module over the same buffers, so that later changes to either leave the other alone."""
-    shapes = weight_shapes(model)
     arrays = [jnp.asarray(_held(name, leaf)) for name, leaf in parameters(model).items()]
     devices = set().union(*(array.devices() for array in arrays))
     if len(devices) != 1:
         raise ValueError(f"the model is spread over {len(devices)} devices, and LLM runs on one")
     [device], structure = devices, jax.tree.structure(model)
     default = model.dtype if isinstance(model, Decoder) else None  # Another module may mix dtypes on purpose.
-    cast = with_dtype(filled(model, shapes), default if dtype in (None, "auto") else parse_dtype(dtype))
+    cast = with_dtype(shapes_of(model), default if dtype in (None, "auto") else parse_dtype(dtype))
     dtypes = [leaf.dtype for leaf in jax.tree.leaves(cast)]
     planned = [x if x.dtype == new.dtype else new for x, new in zip(arrays, jax.tree.leaves(cast), strict=True)]
     copy = jax.tree.unflatten(structure, planned)
@@ -82,9 +81,9 @@ def _adopt(model: CausalLM, dtype: str | None) -> ModelSource:
     )
 
 
-def weight_shapes(model: CausalLM) -> Shapes:
-    """By name, in the order of the model's leaves."""
-    return {name: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for name, leaf in parameters(model).items()}
+def shapes_of(model: CausalLM) -> CausalLM:
+    """A copy with shapes in place of its arrays."""
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), model)
 
 
 def read_weights(tree: Any, model: CausalLM, rename: Rename | None = None) -> list[Callable[[Any], jax.Array]]:

@@ -17,7 +17,7 @@ from flax import nnx, traverse_util
 import transom
 from transom.engine import model_source
 from transom.models.orbax_tensors import OrbaxTensors
-from transom.models.weights import filled, parameters
+from transom.models.weights import parameters
 
 TOKENS = np.array([[3, 14, 15, 9, 2, 6, 5, 8]])
 CASES = {
@@ -56,7 +56,7 @@ def save(path, tree):
 
 def from_live(tree, model, rename=None):
     """What `update_params` would put in the engine."""
-    shapes = filled(model, model_source.weight_shapes(model))
+    shapes = model_source.shapes_of(model)
     leaves = [make(jax.devices()[0]) for make in model_source.read_weights(tree, shapes, rename)]
     return jax.tree.unflatten(jax.tree.structure(model), leaves)
 
