@@ -51,6 +51,14 @@ def dummy_model(config: dict[str, Any]) -> transom.models.CausalLM:
         return transom.load(folder, load_format="dummy")
 
 
+def keep_few_steps(llm: transom.LLM, batch: int) -> None:
+    """Only those that `batch` sequences need are compiled."""
+    buckets = llm._runner._buckets
+    seqs = min(each.seqs for each in buckets if each.decode_steps and each.seqs >= batch)
+    prompts = [each for each in buckets if not each.decode_steps][-1:]
+    llm._runner._buckets = prompts + [each for each in buckets if each.decode_steps and each.seqs == seqs]
+
+
 def kv_elements_per_token(config: dict[str, Any]) -> int:
     return 2 * config["num_hidden_layers"] * config["num_key_value_heads"] * config["head_dim"]
 

@@ -5,12 +5,15 @@ embeddings, the keys and values in view, and the recurrent states, which it also
 """
 
 import argparse
+import dataclasses
 import gc
 import os
+import time
 from unittest import mock
 
 import jax
-from decode import dummy_model, step_seconds, transom_generate
+import numpy as np
+from decode import dummy_model, keep_few_steps, step_seconds, transom_generate
 from timing import read_ceiling
 
 import transom
@@ -34,6 +37,10 @@ SHAPES = {
 STEPS = 128
 
 
+def config_of(shape: str) -> dict:
+    return dict(zip(FIELDS, SHAPES[shape][0], strict=True)) | SHAPES[shape][1]
+
+
 def bytes_per_token(model: transom.models.CausalLM, config: dict, context: int) -> int:
     total, found = 0, anatomy(model)
     for name, leaf in parameters(model).items():
@@ -43,33 +50,50 @@ def bytes_per_token(model: transom.models.CausalLM, config: dict, context: int) 
     return total + 2 * vectors * model.dtype.itemsize + 2 * sum(spec.state_bytes for spec in found.recurrent)
 
 
-def decode(llm: transom.LLM, vocab: int, batch: int, context: int, repeats: int) -> float:
-    seqs = min(each.seqs for each in llm._runner._buckets if each.decode_steps and each.seqs >= batch)
-    prompts = [each for each in llm._runner._buckets if not each.decode_steps][-1:]
-    llm._runner._buckets = prompts + [each for each in llm._runner._buckets if each.decode_steps and each.seqs == seqs]
-    return step_seconds(transom_generate(llm), vocab, batch, context, steps=STEPS, repeats=repeats)
+def single_engine(model: transom.models.CausalLM) -> transom.LLM:
+    llm = transom.LLM(model, max_model_len=4096, max_num_seqs=1, kv_cache_memory_bytes=2**32)
+    keep_few_steps(llm, 1)
+    return llm
 
 
-def windows(model: transom.models.CausalLM, context: int) -> None:
-    """Both ways attend to the same keys, each at the largest batch that the same pool holds."""
-    plan, budget, speeds = KVLayout.plan, None, []
+def report_single(llm: transom.LLM, name: str, context: int, ceiling: float) -> None:
+    model, backend = llm._runner.model, llm.stats()["attention_backend"]
+    seconds = step_seconds(transom_generate(llm), model.vocab_size, 1, context, steps=STEPS, repeats=3)
+    floor = bytes_per_token(model, config_of(name), context) / ceiling
+    print(f"{name}, {backend}: {seconds * 1e3:.2f} ms a token, floor {floor * 1e3:.2f}, {floor / seconds:.0%}")
+
+
+def full_engine(model: transom.models.CausalLM, context: int, pool: int, pages: str) -> tuple[transom.LLM, int]:
+    """And the largest batch that its pool holds. Both kinds of `pages` attend to the same keys."""
+    plan = KVLayout.plan
 
     def full_length(layers: list, **options: object) -> KVLayout:
         return plan([(Reach(None), geometry) for _, geometry in layers], **options)
 
-    for name, planner in (("per-window", plan), ("full-length", full_length)):
-        with mock.patch.object(KVLayout, "plan", planner):
-            llm = transom.LLM(model, max_model_len=context + 4 * STEPS, max_num_seqs=64, kv_cache_memory_bytes=budget)
-        with llm:
-            budget, limits = llm.stats()["kv_cache_memory_bytes"], llm._limits
-            feeding, decoding = (
-                llm._layout.sequence_pages(limits.max_model_len, unread)
-                for unread in (limits.max_uncommitted, 2 * limits.decode_steps)
-            )
-            batch = min(1 + (limits.num_pages - feeding) // decoding, limits.max_num_seqs)
-            speeds.append(batch / decode(llm, model.vocab_size, batch, context, repeats=1))
-        print(f"{name} pages in {budget / 2**30:.1f} GiB: {batch} x {context:,}, {speeds[-1]:.1f} tokens/s", flush=True)
-    print(f"Per-window pages give {speeds[0] / speeds[1]:.2f}x")
+    with mock.patch.object(KVLayout, "plan", plan if pages == "per-window" else full_length):
+        llm = transom.LLM(model, max_model_len=context + 4 * STEPS, max_num_seqs=32, kv_cache_memory_bytes=pool)
+    limits = llm._limits
+    feeding, decoding = (
+        llm._layout.sequence_pages(limits.max_model_len, unread)
+        for unread in (limits.max_uncommitted, 2 * limits.decode_steps)
+    )
+    batch = min(1 + (limits.num_pages - feeding) // decoding, limits.max_num_seqs)
+    keep_few_steps(llm, batch)
+    return llm, batch
+
+
+def report_full(llm: transom.LLM, batch: int, context: int, pages: str) -> None:
+    """The last prompt's answer is timed while all the others still run."""
+    llm.warmup()
+    *others, last = np.random.default_rng(0).integers(llm._runner.model.vocab_size, size=(batch, context))
+    params = transom.SamplingParams(temperature=0, ignore_eos=True)
+    futures = [llm.submit(prompt, params) for prompt in others]
+    deltas = llm.stream(last, dataclasses.replace(params, max_tokens=STEPS + 1))
+    times, counts = np.array([(time.perf_counter(), len(delta.token_ids)) for delta in deltas])[2:].T
+    assert all(future.cancel() for future in futures)
+    assert llm.stats()["preemptions"] == 0
+    speed = batch * counts[1:].sum() / (times[-1] - times[0])
+    print(f"{pages} pages: {batch} x {context:,}, {speed:.1f} tokens/s")
 
 
 def main() -> None:
@@ -77,22 +101,19 @@ def main() -> None:
     parser.add_argument("shapes", nargs="*", metavar="SHAPE", help=", ".join(SHAPES))
     parser.add_argument("--context", type=int, default=1024)
     parser.add_argument("--windows", type=int, metavar="CONTEXT", help="also compare with full-length pages")
+    parser.add_argument("--pool", type=float, default=17, metavar="GIB", help="for that comparison")
     args = parser.parse_args()
     os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.95")  # Gemma-3-27B is two thirds of an H100.
     ceiling = read_ceiling()
     print(f"{jax.devices()[0].device_kind}, JAX {jax.__version__}, read ceiling {ceiling / 1e12:.3g} TB/s")
     for name in args.shapes or SHAPES:
-        config = dict(zip(FIELDS, SHAPES[name][0], strict=True)) | SHAPES[name][1]
-        model = dummy_model(config)
-        with transom.LLM(model, max_model_len=4096, max_num_seqs=1, kv_cache_memory_bytes=2**32) as llm:
-            seconds, backend = (
-                decode(llm, model.vocab_size, 1, args.context, repeats=3),
-                llm.stats()["attention_backend"],
-            )
-        floor = bytes_per_token(model, config, args.context) / ceiling
-        print(f"{name}, {backend}: {seconds * 1e3:.2f} ms a token, {floor / seconds:.0%} of the ceiling", flush=True)
-        if args.windows and "sliding_window" in config:
-            windows(model, args.windows)
+        model = dummy_model(config_of(name))
+        with single_engine(model) as llm:
+            report_single(llm, name, args.context, ceiling)
+        for pages in ("per-window", "full-length") if args.windows and "sliding_window" in config_of(name) else ():
+            llm, batch = full_engine(model, args.windows, int(args.pool * 2**30), pages)
+            with llm:
+                report_full(llm, batch, args.windows, pages)
         del model, llm
         gc.collect()
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
-from decode import SHAPES, config_of, dummy_model, step_seconds
+from decode import SHAPES, config_of, dummy_model, keep_few_steps, step_seconds
 
 import transom
 
@@ -45,10 +45,33 @@ def token_seconds(
         params = transom.SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True, logit_bias=bias)
         assert all(result.num_cached_tokens == 0 for result in llm.generate(prompts, params, use_tqdm=False))
 
-    steps, before = 512 if jax.default_backend() == "gpu" else 48, llm.stats()
+    steps, before = 256 if jax.default_backend() == "gpu" else 48, llm.stats()
     seconds = step_seconds(generate, vocab, batch, context, steps=steps, repeats=3)
     rounds, accepted = (llm.stats()[name] - before[name] for name in ("draft_rounds", "accepted_tokens"))
     return seconds, f"{rounds} rounds of {1 + accepted / rounds:.2f} tokens" if rounds else ""
+
+
+def cases(model: transom.models.CausalLM, config: dict) -> list[tuple[transom.Proposer | None, dict]]:
+    """Each proposer, and the logit bias of each of its cases."""
+    with tempfile.TemporaryDirectory() as folder:
+        (Path(folder) / "config.json").write_text(
+            json.dumps(config | {"num_hidden_layers": 1, "draft_vocab_size": 32000})
+        )
+        eagle, scripted = (kind(folder, load_format="dummy").bind(model) for kind in (transom.Eagle3, ScriptedEagle))
+    scripted.back_off, forced = False, {FORCED: 100.0}
+    return [
+        (None, {"plain": None, "plain with the bias": forced}),
+        (Constant(), {"verifying 4 drafts": None}),
+        (scripted, {"a whole EAGLE-3 round": None, "EAGLE-3, scripted to 3 tokens a round": forced}),
+        (eagle, {"useless EAGLE-3 drafts, backing off": None}),
+    ]
+
+
+def engine(model: transom.models.CausalLM, proposer: transom.Proposer | None, batch: int) -> transom.LLM:
+    pool = 2**30 + batch * 2**28
+    llm = transom.LLM(model, speculative=proposer, max_num_seqs=batch, max_model_len=4096, kv_cache_memory_bytes=pool)
+    keep_few_steps(llm, batch)
+    return llm
 
 
 def main() -> None:
@@ -59,26 +82,13 @@ def main() -> None:
     parser.add_argument("--context", type=int, default=1024 if on_gpu else 128)
     args = parser.parse_args()
     config = config_of(args.shape)
-    model, forced = dummy_model(config), {FORCED: 100.0}
-    with tempfile.TemporaryDirectory() as folder:
-        (Path(folder) / "config.json").write_text(
-            json.dumps(config | {"num_hidden_layers": 1, "draft_vocab_size": 32000})
-        )
-        eagle, scripted = (kind(folder, load_format="dummy").bind(model) for kind in (transom.Eagle3, ScriptedEagle))
-    scripted.back_off = False
-
+    model, plain = dummy_model(config), {}
     print(f"{args.shape} on {jax.devices()[0].device_kind}, JAX {jax.__version__}, {args.batch} x {args.context}:")
     print("| case | ms a token | speed against plain | |\n|---|---|---|---|")
-    plain = {}
-    for proposer, cases in [
-        (None, {"plain": None, "plain with the bias": forced}),
-        (Constant(), {"verifying 4 drafts": None}),
-        (scripted, {"a whole EAGLE-3 round": None, "EAGLE-3, scripted to 3 tokens a round": forced}),
-        (eagle, {"useless EAGLE-3 drafts, backing off": None}),
-    ]:
-        with transom.LLM(model, speculative=proposer, max_num_seqs=args.batch, max_model_len=4096) as llm:
-            llm._runner._buckets = [each for each in llm._runner._buckets if each.seqs == args.batch]  # Compile few.
-            for name, bias in cases.items():
+    for proposer, biases in cases(model, config):
+        with engine(model, proposer, args.batch) as llm:
+            llm.warmup()
+            for name, bias in biases.items():
                 seconds, drafted = token_seconds(llm, config["vocab_size"], args.batch, args.context, bias)
                 speed = plain.setdefault(bias is None, seconds) / seconds
                 print(f"| {name} | {seconds * 1e3:.3f} | {speed:.2f}x | {drafted} |", flush=True)
