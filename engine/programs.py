@@ -15,6 +15,7 @@ from jax import lax
 from transom.engine.adjustments import Adjustments
 from transom.engine.limits import Limits
 from transom.engine.sampling import Samples
+from transom.engine.sampling_params import MAX_LOGPROBS
 from transom.engine.speculative.proposer import Proposer
 from transom.engine.speculative.tracking import DraftState, tracked_decode_steps, tracked_step
 from transom.engine.speculative.verifier import Verdict, run_rounds
@@ -22,7 +23,7 @@ from transom.engine.step import DecodeState, StepConfig
 from transom.engine.step_input import Bucket
 from transom.kvcache.cache import Cache
 from transom.models.causal_lm import CausalLM, float_logits
-from transom.pallas_kernels.selection import take
+from transom.pallas_kernels.selection import largest, take
 
 COPIES_PER_CALL = 16
 _SCORED_PER_PASS = 128
@@ -75,12 +76,17 @@ def _as_steps(verdicts: Verdict) -> tuple[Samples, jax.Array]:
 @functools.lru_cache(maxsize=16)
 def jitted_score(structure: Any) -> Any:
     def transom_score(weights: list[jax.Array], hidden: jax.Array, targets: jax.Array) -> jax.Array:
-        """Each target's log-probability, from the logits of a few tokens at a time."""
+        """Like `Packed.top`, `[2, tokens, 1 + MAX_LOGPROBS]`: each target, and then the likeliest tokens."""
         model, _ = jax.tree.unflatten(structure, weights)
         size = min(len(targets), _SCORED_PER_PASS)
         rows = jnp.arange(-(-len(targets) // size) * size).reshape(-1, size).clip(max=len(targets) - 1)
-        scores = lax.map(lambda some: take(jax.nn.log_softmax(float_logits(model, hidden[some])), targets[some]), rows)
-        return scores.reshape(-1)
+
+        def score(some: jax.Array) -> jax.Array:  # A few tokens at a time, since their logits are large.
+            logprobs = jax.nn.log_softmax(float_logits(model, hidden[some]))
+            ids = jnp.hstack([targets[some, None], largest(logprobs, min(MAX_LOGPROBS, model.vocab_size))[1]])
+            return jnp.stack([ids, take(logprobs, ids).view(jnp.int32)])
+
+        return lax.collapse(lax.map(score, rows).swapaxes(0, 1), 1, 3)
 
     return jax.jit(transom_score)
 

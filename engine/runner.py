@@ -28,7 +28,7 @@ class Launch:
     batch: Batch
     samples: jax.Array
     top: jax.Array | None
-    scores: jax.Array | None  # [tokens]
+    scores: jax.Array | None  # As `jitted_score` returns them.
     compiled: bool  # It was the first of its shape.
 
     def read(self) -> list[list[Sample]]:
@@ -38,12 +38,13 @@ class Launch:
         results, offset = [], 0
         for row, (request, start, stop) in enumerate(self.batch.chunks):
             if request.targets is not None:
-                scores = np.asarray(self.scores)[offset : offset + stop - start].tolist()
-                samples = list(map(Sample, request.targets[start:stop], scores))
+                scores = np.asarray(self.scores)[:, offset : offset + stop - start]
+                samples = list(map(Sample, request.targets[start:stop], scores[1, :, 0].view(np.float32).tolist()))
             else:
                 samples = list(map(Sample, tokens[row][: stop - start], logprobs[row]))
             if request.num_top is not None:
-                top = np.asarray(self.top)[:, :, row, : request.num_top]
+                top = np.asarray(self.top)[:, :, row] if request.targets is None else scores[..., 1:]
+                top = top[..., : request.num_top]
                 samples = list(map(_with_top, samples, top[0].tolist(), top[1].view(np.float32).tolist()))
             if self.batch.drafts:
                 samples = [sample for sample in samples if sample.token >= 0]
