@@ -16,6 +16,12 @@ from transom.engine.sampling_params import SamplingParams
 from transom.engine.text_stream import TextStream
 from transom.engine.tokenizer import Tokenizer
 
+_CHARACTERS_PER_TOKEN = 8  # About twice what ordinary text has.
+
+
+class TooLongError(ValueError):
+    """A prompt does not fit in `max_model_len`."""
+
 
 class Intake:
     def __init__(
@@ -45,6 +51,7 @@ class Intake:
 
     def read_prompt(self, prompt: Any) -> Prompt:
         if isinstance(prompt, str):
+            self._check_beginning(prompt)
             return self._checked(prompt, self.tokenizer.encode(prompt) if prompt else [])
         if not _is_list(prompt):
             raise ValueError(f"expected text or a list of token ids, got {type(prompt).__name__}")
@@ -53,6 +60,7 @@ class Intake:
     def read_conversation(self, messages: Any, **options: Any) -> Prompt:
         options = {"add_generation_prompt": True} | options
         text = self.tokenizer.apply_chat_template(messages, tokenize=False, **options)
+        self._check_beginning(text)
         return self._checked(text, self.tokenizer.apply_chat_template(messages, **options))
 
     def read_either(self, given: Any) -> Prompt:
@@ -65,9 +73,9 @@ class Intake:
     def stream(self, prompt: Prompt, params: SamplingParams) -> Stream:
         return Stream(self._requests(prompt, params, streams=self._tokenizer is not None), self._tokenizer)
 
-    def scoring(self, prompt: Prompt) -> Scoring:
-        ids, params = prompt.ids, SamplingParams(temperature=0)
-        request = Request(tokens=ids[:-1], targets=ids[1:], params=params, max_len=len(ids), salt=self._salt(False))
+    def scoring(self, prompt: Prompt, num_top: int | None = None) -> Scoring:
+        ids, params, salt = prompt.ids, SamplingParams(temperature=0), self._salt(False)
+        request = Request(tokens=ids[:-1], targets=ids[1:], params=params, max_len=len(ids), num_top=num_top, salt=salt)
         return Scoring(request if len(ids) > 1 else None)
 
     def beam_search(self, prompt: Prompt, params: SamplingParams, width: int, length_penalty: float) -> BeamSearch:
@@ -83,17 +91,27 @@ class Intake:
         widest = min(MAX_TOP // 2, MAX_TOP - len(self._eos_ids))
         return check_int("beam_width", width, 1, widest), check_float("length_penalty", length_penalty, -10, 10)
 
+    def _check_beginning(self, text: str) -> None:
+        """Tokenising megabytes takes seconds, and the beginning of such a text is enough to refuse it."""
+        limit = self._max_model_len
+        ample = limit + 256  # Cutting a text can add a few tokens at the cut.
+        size = _CHARACTERS_PER_TOKEN * ample
+        if len(text) > size and len(self.tokenizer.encode(text[:size])) > ample:
+            raise TooLongError(f"it is too long: {len(text)} characters make more tokens than max_model_len={limit}")
+
     def _checked(self, text: str | None, ids: Any) -> Prompt:
         if len(ids) == 0:
             raise ValueError("it is empty")
         if len(ids) > self._max_model_len:
-            raise ValueError(f"it is too long: {len(ids)} tokens are more than max_model_len={self._max_model_len}")
+            raise TooLongError(f"it is too long: {len(ids)} tokens are more than max_model_len={self._max_model_len}")
         return Prompt(text, check_token_ids(ids, self._vocab_size))
 
     def _max_len(self, prompt: Prompt, params: SamplingParams) -> int:
         length, limit = len(prompt.ids), self._max_model_len
         if length == limit:
-            raise ValueError(f"it is too long: {length} tokens leave no room to generate within max_model_len={limit}")
+            raise TooLongError(
+                f"it is too long: {length} tokens leave no room to generate within max_model_len={limit}"
+            )
         return min(limit, length + (params.max_tokens or limit))
 
     def _stop_ids(self, params: SamplingParams) -> frozenset[int]:

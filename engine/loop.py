@@ -48,6 +48,9 @@ class Loop:
         self._unended: collections.Counter[Job] = collections.Counter()
         self._unread: Launch | None = None
         self._began = 0.0  # When the device could begin the unread call.
+        self._progressed = 0.0  # When a step was last read, or work came to an idle engine.
+        self._failure: str | None = None  # Of a turn, until a later step succeeds.
+        self.after_turn: Callable[[], None] = lambda: None  # Runs in the loop's thread, and must not raise.
         _loops.add(self)
 
     def submit(self, items: Sequence[Job | _Task]) -> None:
@@ -87,6 +90,14 @@ class Loop:
         if not self.may_wait:
             raise RuntimeError("a future's callback runs in the engine's thread and cannot wait for it: use submit")
 
+    def trouble(self, patience: float) -> str | None:
+        """What is wrong, if the engine is closed, has failed, or has had work but no step for `patience` seconds."""
+        if self._closed:
+            return "the engine is closed"
+        if self._thread is not None and (seconds := time.monotonic() - self._progressed) > patience:
+            return f"the engine has stalled: no step has finished for {seconds:.0f} seconds"
+        return self._failure
+
     def close(self) -> None:
         """Aborts every job, and frees the pool and the weights."""
         self.check_may_wait()
@@ -117,6 +128,7 @@ class Loop:
 
     def _wake(self) -> None:
         if self._thread is None or not self._thread.is_alive():
+            self._progressed = time.monotonic()
             self._thread = threading.Thread(target=self._run, name="transom-engine", daemon=True)
             self._thread.start()
 
@@ -125,12 +137,14 @@ class Loop:
             try:
                 self.turn()
             except BaseException as error:  # The table and the pool are donated, so either may be gone.
+                self._failure = f"the engine's last step failed with {type(error).__name__}"
                 with contextlib.suppress(Exception):  # A device in trouble must not keep the waiters from hearing.
                     self.drop_pool()
                 failed, self._owners, self._unended = list(self._unended), {}, collections.Counter()
                 for job in failed:
                     self._jobs.pop(job.future, None)
                     _settle(job.future, functools.partial(_raise, error))
+            self.after_turn()
             with self._lock:
                 if not (self._inbox or self._scheduler.busy):
                     self._aborts.clear()
@@ -150,6 +164,7 @@ class Loop:
         unread, self._unread = self._unread, self._runner.launch(batch) if batch else None
         if unread:
             samples = unread.read()
+            self._progressed, self._failure = time.monotonic(), None
             if self._scheduler.backoff:
                 self._measure(self._scheduler.backoff, unread, samples)
             self._report(self._scheduler.record(unread.batch, samples))

@@ -17,6 +17,9 @@ from transom.models.files import SideFiles
 _VEIL = "\ufdd0\ufdef"
 INCOMPLETE = "\ufffd"  # What part of a character decodes to.
 CONTEXT_TOKENS = 8
+# A byte-level vocabulary spells a visible Latin-1 byte as itself, and numbers the others from U+0100.
+_INVISIBLE = [byte for byte in range(256) if byte == 32 or not chr(byte).isprintable()]
+_SPELLED_BYTES = {0x100 + place: byte for place, byte in enumerate(_INVISIBLE)}
 
 
 class Tokenizer:
@@ -44,6 +47,7 @@ class Tokenizer:
         special = [token["content"] for token in spec.get("added_tokens", []) if token.get("special")]
         self._special_pattern = re.compile("|".join(map(re.escape, special)) or "(?!)")
         self._templates = chat_template.find_templates(files)
+        self._token_bytes: dict[tuple[int, bool], bytes] = {}
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """Special tokens spelled out in `text` count as such. Text that starts with BOS gets no second one."""
@@ -53,7 +57,8 @@ class Tokenizer:
             text.encode()
         except UnicodeEncodeError as error:
             raise ValueError(f"the text is not valid Unicode: character {error.start} is a lone surrogate") from None
-        ids = list(self._backend.encode(text, add_special_tokens=add_special_tokens).ids)
+        # As a batch, since before tokenizers 1.0 only that lets other threads, such as the engine's, run meanwhile.
+        ids = list(self._backend.encode_batch([text], add_special_tokens=add_special_tokens)[0].ids)
         if add_special_tokens and ids[:2] == [self._bos_token_id] * 2:
             return ids[len(ids) > len(self.encode(text, add_special_tokens=False)) :]
         return ids
@@ -73,6 +78,25 @@ class Tokenizer:
             if whole.startswith(prefix):
                 return whole.removeprefix(prefix)
         return decode(new_ids)
+
+    def token_bytes(self, token: int, *, skip_special_tokens: bool = False) -> bytes:
+        """What `token` adds in the middle of a text, as UTF-8. It may be part of a character."""
+        key = token, skip_special_tokens
+        if key not in self._token_bytes:
+            self._token_bytes[key] = self._find_bytes(*key)
+        return self._token_bytes[key]
+
+    def _find_bytes(self, token: int, skip_special_tokens: bool) -> bytes:
+        text = self.decode([token], skip_special_tokens=skip_special_tokens)
+        if INCOMPLETE not in text:
+            return self.decode_continuation([token], [token], skip_special_tokens).encode()
+        piece = self._backend.id_to_token(token)
+        if fallback := re.fullmatch("<0x([0-9A-F]{2})>", piece):
+            return bytes.fromhex(fallback[1])
+        try:
+            return piece.translate(_SPELLED_BYTES).encode("latin-1")
+        except UnicodeEncodeError:  # The token holds U+FFFD itself.
+            return text.encode()
 
     def apply_chat_template(
         self,

@@ -5,6 +5,7 @@ import json
 import pytest
 import transformers
 
+from tests.engine.sentencepiece_like import tokenizer_json
 from tests.tiny import Tiny, params
 from transom.engine.tokenizer import Tokenizer
 from transom.models.files import SideFiles
@@ -22,43 +23,6 @@ TEMPLATE = """{{ bos_token }}
 MESSAGES = [{"role": "skip", "content": "x"}, {"role": "user", "content": " say {{ 1 }} é "}]
 
 
-def tokenizer_json():
-    """Shaped like Llama 2's: SentencePiece spaces, byte fallback, and a BOS that the tokenizer adds."""
-    flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
-    bos, first, second = (
-        {"SpecialToken": {"id": "<s>", "type_id": 0}},
-        *({"Sequence": {"id": name, "type_id": 0}} for name in "AB"),
-    )
-    return {
-        "version": "1.0",
-        "truncation": {"direction": "Right", "max_length": 4, "strategy": "LongestFirst", "stride": 0},
-        "added_tokens": [{"id": i, "content": content, **flags} for i, content in enumerate(SPECIAL)],
-        "normalizer": {"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
-        "post_processor": {
-            "type": "TemplateProcessing",
-            "single": [bos, first],
-            "pair": [bos, first, second],
-            "special_tokens": {"<s>": {"id": "<s>", "ids": [1], "tokens": ["<s>"]}},
-        },
-        "decoder": {
-            "type": "Sequence",
-            "decoders": [
-                {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
-                {"type": "ByteFallback"},
-                {"type": "Fuse"},
-                {"type": "Strip", "content": " ", "start": 1, "stop": 0},
-            ],
-        },
-        "model": {
-            "type": "BPE",
-            "unk_token": "<unk>",
-            "byte_fallback": True,
-            "vocab": {piece: i for i, piece in enumerate(PIECES)},
-            "merges": [],
-        },
-    }
-
-
 @pytest.fixture(scope="module")
 def roomy_llama(tmp_path_factory):
     return Tiny.write(tmp_path_factory.mktemp("roomy"), "llama", vocab_size=len(PIECES), num_hidden_layers=1)
@@ -67,7 +31,7 @@ def roomy_llama(tmp_path_factory):
 @pytest.fixture
 def chatty(roomy_llama, tmp_path):
     named = {"bos_token": "<s>", "eos_token": {"__type": "AddedToken", "content": "</s>"}}
-    copy = roomy_llama.copy(tmp_path).edit("tokenizer.json", **tokenizer_json())
+    copy = roomy_llama.copy(tmp_path).edit("tokenizer.json", **tokenizer_json(PIECES, SPECIAL))
     return copy.edit(
         "tokenizer_config.json", **named, chat_template=TEMPLATE, tokenizer_class="PreTrainedTokenizerFast"
     )

@@ -8,7 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.engine.test_text import PIECES, tokenizer_json
+from tests.engine.sentencepiece_like import tokenizer_json
+from tests.engine.test_text import PIECES, SPECIAL
 from tests.tiny import SMOL
 from transom import SamplingParams
 from transom.engine.intake import Intake
@@ -19,7 +20,7 @@ from transom.models.files import SideFiles
 
 COUNTING = [537, 827, 1296, 1876]  # "one two three four"
 WORLD = [49, 216, 7906, 240, 178, 239, 230, 369]  # "A 世界ab"
-BYTE_FALLBACK = Tokenizer(SideFiles().updated({"tokenizer.json": json.dumps(tokenizer_json()).encode()}))
+BYTE_FALLBACK = Tokenizer(SideFiles().updated({"tokenizer.json": json.dumps(tokenizer_json(PIECES, SPECIAL)).encode()}))
 
 
 @pytest.fixture(scope="module")
@@ -102,3 +103,19 @@ def test_a_token_costs_the_same_however_long_the_answer(piece, monkeypatch):
         stream.add(PIECES.index(piece), may_stop=True)
     stream.finish()
     assert (len("".join(stream.shown)), max(sizes) < 50) == (500, True)
+
+
+EVERY_BYTE = " a  b\t\n\x00\x7f \ufffd" + "".join(
+    map(chr, [*range(0x80, 0x800, 7), *range(0x800, 0xD000, 811), 0x1F600])
+)
+
+
+@pytest.mark.parametrize("name", ["byte fallback", pytest.param("smol", marks=pytest.mark.hub)])
+def test_the_bytes_of_the_tokens_make_up_the_text(name, request):
+    tokenizer = request.getfixturevalue("smol") if name == "smol" else BYTE_FALLBACK
+    text = "x" + EVERY_BYTE
+    pieces = [tokenizer.token_bytes(token) for token in tokenizer.encode(text, add_special_tokens=False)]
+    assert b"".join(pieces) == text.encode()
+    assert any(len(piece) == 1 and piece[0] > 127 for piece in pieces)
+    assert tokenizer.token_bytes(2) in (b"</s>", b"<|im_end|>")
+    assert tokenizer.token_bytes(2, skip_special_tokens=True) == tokenizer.token_bytes(10**6) == b""
