@@ -28,11 +28,13 @@ from transom.engine.cli_flags import (
     SAMPLING_FLAGS,
     SIZE_FLAGS,
     SPECULATIVE_FLAGS,
+    Flags,
     Parser,
     given,
     given_proposer,
 )
 from transom.engine.outputs import NOT_FINITE
+from transom.engine.server.settings import API_KEY_VARIABLE, Settings
 from transom.models.causal_lm import dtype_of
 from transom.models.loading import Checkpoint
 from transom.models.saving import check_destination
@@ -43,13 +45,25 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # They change how fast answers come and not what they are, so a job may be resumed with other values.
 _TUNING = {"page_size", "max_num_seqs", "max_num_batched_tokens", "kv_cache_memory_bytes", "gpu_memory_utilization"}
 _TUNING |= {"enable_prefix_caching", "attention_backend"}
+_SERVER_FLAGS: Flags = {
+    "host": {"help": f"address to listen on; default: {Settings.host}"},
+    "port": {"type": int, "help": f"0 picks a free one; default: {Settings.port}"},
+    "served_model_name": {"help": "the name by which requests ask for the model; default: --model"},
+    "api_key": {"help": f"clients must send it; default: ${API_KEY_VARIABLE}, which other users cannot see"},
+    "max_queue_len": {"type": int, "help": f"sequences beyond --max-num-seqs; default: {Settings.max_queue_len}"},
+    "max_body_bytes": {"type": int, "help": f"largest body of a request; default: {Settings.max_body_bytes}"},
+}
+
+
+def _new_llm(args: argparse.Namespace) -> transom.LLM:
+    return transom.LLM(args.model, **given(args, ENGINE_FLAGS), speculative=given_proposer(args))
 
 
 @contextlib.contextmanager
 def _open_llm(args: argparse.Namespace) -> Iterator[tuple[transom.LLM, transom.SamplingParams]]:
     overrides = given(args, SAMPLING_FLAGS | RESULT_FLAGS)
     transom.SamplingParams(**overrides)  # Refuses a bad value before the model loads.
-    with transom.LLM(args.model, **given(args, ENGINE_FLAGS), speculative=given_proposer(args)) as llm:
+    with _new_llm(args) as llm:
         defaults = llm.get_default_sampling_params()
         most = max(defaults.max_tokens or DEFAULT_MAX_TOKENS, overrides.get("min_tokens", 0))
         overrides.setdefault("max_tokens", most)
@@ -140,6 +154,17 @@ def _chat(args: argparse.Namespace) -> None:
                     print(f"\n{str(error) or 'Stopped'}. That turn is forgotten.", file=sys.stderr)
 
 
+def _serve(args: argparse.Namespace) -> None:
+    defaults = {"served_model_name": args.model, "api_key": os.environ.get(API_KEY_VARIABLE)}
+    settings = Settings(**defaults | given(args, _SERVER_FLAGS))
+    try:
+        from transom.engine.server import run
+    except ModuleNotFoundError as error:
+        raise ValueError(f"{error.name} is missing: install Transom with its serve extra, transom[serve]") from None
+    with run.bind(settings) as listener, _new_llm(args) as llm:
+        run.prepare(llm, settings).run([listener])
+
+
 def _convert(args: argparse.Namespace) -> None:
     check_destination(args.dest, overwrite=args.overwrite)
     checkpoint = Checkpoint.open(args.source, **given(args, LOAD_FLAGS))
@@ -167,9 +192,14 @@ def _parser() -> Parser:
     chat.set_defaults(run=_chat)
     chat.add_argument("--system", help="the system message")
 
-    for command in (generate, chat):
+    serve = commands.add_parser("serve", help="answer OpenAI's API over HTTP")
+    serve.set_defaults(run=_serve)
+    serve.add_flags("server", _SERVER_FLAGS)
+
+    for command in (generate, chat, serve):
         command.add_argument("--model", default=DEFAULT_MODEL, help="hub id or folder; default: %(default)s")
-        command.add_flags("sampling", SAMPLING_FLAGS)
+        if command is not serve:  # There, each request has its own.
+            command.add_flags("sampling", SAMPLING_FLAGS)
         command.add_flags("engine", ENGINE_FLAGS)
         command.add_flags("speculation", SPECULATIVE_FLAGS)
 

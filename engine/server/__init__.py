@@ -1,0 +1,1 @@
+"""`transom serve`: OpenAI's HTTP API over the engine's loop. It needs the `serve` extra."""

@@ -1,0 +1,220 @@
+"""Bad requests, limits, clients that leave, and an engine in trouble."""
+
+import socket
+import sys
+
+import jax
+import numpy as np
+import pytest
+
+import transom
+from tests.engine.server.harness import (
+    CHAT,
+    COMPLETIONS,
+    HELLO,
+    MAX_LEN,
+    OPTIONS,
+    PIECES,
+    Client,
+    server_thread,
+    wait_for,
+)
+from tests.engine.test_cli import run
+from transom.engine.server import dispatcher
+
+LONG = {"prompt": "hello", "max_tokens": 2000, "ignore_eos": True}
+SHORT = {"prompt": "hello", "max_tokens": 2}
+BAD_IDS = [-1, len(PIECES), 2**31]
+BAD_COMPLETIONS = [
+    *(({"prompt": [5, token]}, f"token id {token} is outside") for token in BAD_IDS),
+    *(({"logit_bias": {str(token): 1}}, str(token)) for token in BAD_IDS),
+    *(({"stop_token_ids": [token]}, str(token)) for token in BAD_IDS),
+    *(({"prompt": empty}, "empty") for empty in ("", [], [[]], ["a", ""])),
+    ({"logit_bias": {"five": 1}}, "logit_bias must be a token id"),
+    ({"logit_bias": dict.fromkeys(range(len(PIECES)), -np.inf)}, "every token is banned"),
+    ({"seed": 2**63}, "seed"),
+    ({"prompt": None}, "prompt: Field required"),
+    ({"prompt": {"a": 1}}, "expected text"),
+    ({"prompt": [1.5]}, "token id must be an integer"),
+    ({"prompt": [True]}, "token id must be an integer"),
+    ({"prompt": [[5], [5, [6]]]}, "prompt 1: a token id"),
+    ({"prompt": "\ud800"}, "Invalid JSON"),
+    ({"prompt": [5] * MAX_LEN}, "no room"),
+    ({"prompt": "a" * 3000}, "3001 tokens are more than max_model_len=2048"),
+    ({"prompt": "a" * 10**6}, "1000000 characters make more tokens than max_model_len=2048"),
+    ({"prompt": ["a"] * 65, "n": 2}, "more than 128 choices"),
+    *(({"n": n}, "n must be from 1 to 128") for n in (0, 129)),
+    ({"n": True}, "n: "),
+    ({"max_tokens": 0}, "max_tokens"),
+    ({"temperature": float("nan")}, "temperature"),
+    ({"temperature": "1"}, "temperature"),
+    ({"logprobs": 21}, "logprobs"),
+    *(({"stop": stop}, "stop") for stop in ("", 5, {"a": 1}, [["a"] * 10**4], ["a"] * 33, "a" * 257)),
+    ({"suffix": "end"}, "suffix is not supported"),
+    ({"best_of": 3}, "best_of is not supported"),
+    ({"stream": False, "stream_options": {}}, "stream_options needs stream"),
+    ({"tokenizer": "/etc"}, "tokenizer is not a known field"),
+]
+BAD_CHATS = [
+    ({"tools": [{"type": "function"}]}, "tools is not supported"),
+    ({"tool_choice": "required"}, "tool_choice is not supported"),
+    ({"response_format": {"type": "json_object"}}, "response_format is not supported"),
+    ({"chat_template": "{{ 1 }}"}, "chat_template is not a known field"),
+    ({"chat_template_kwargs": {"bos_token": "a"}}, "chat_template_kwargs is not a known field"),
+    ({"messages": []}, "messages"),
+    ({"messages": ["hello"]}, "messages.0: expected a JSON object"),
+    ({"messages": [{"role": "user"}]}, "messages.0.content"),
+    ({"messages": [{"role": "</s>", "content": "a"}]}, "messages.0.role"),
+    ({"messages": [{"role": "tool", "content": "a", "tool_call_id": "1"}]}, "tool_call_id is not supported"),
+    ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]}, "image_url is not"),
+    ({"top_logprobs": 2}, "needs logprobs=true"),
+    ({"max_tokens": 1, "max_completion_tokens": 2}, "differ"),
+]
+BAD_BYTES = [b"", b"{", b"[]", b"null", b'{"prompt": "\xff"}', b"[" * 10**5, b'{"n": ' + b"9" * 10**4 + b"}"]
+
+
+def refusal(client, *request, **options):
+    status, content = client.ask(*request, **options)
+    assert set(content["error"]) == {"message", "type", "param", "code"}
+    assert 0 < len(content["error"]["message"]) <= 500
+    return status, content["error"]["message"]
+
+
+def test_bad_requests_get_a_400_and_leave_a_running_one_alone(client, llm, gate, reference):
+    asked = {"max_tokens": 30, "seed": 3, "ignore_eos": True, "logprobs": 0}
+    good = client.start(COMPLETIONS, {"prompt": [1, 50, 60]} | asked)
+    gate.step(5)
+    cases = [(COMPLETIONS, {"prompt": "a", "stream": True} | bad, cause) for bad, cause in BAD_COMPLETIONS]
+    cases += [(CHAT, {"messages": HELLO, "stream": True} | bad, cause) for bad, cause in BAD_CHATS]
+    for route, body, cause in cases + [
+        (route, body, "the body") for route in (COMPLETIONS, CHAT) for body in BAD_BYTES
+    ]:
+        status, message = refusal(client, route, body)
+        assert status == 400
+        assert cause in message
+    metrics = client.metrics()
+    assert (metrics["sequences_running"], metrics["sequences_waiting"]) == (1, 0)
+    gate.open()
+    [choice] = Client.finish(good)[1]["choices"]
+    [out] = llm.generate([1, 50, 60], transom.SamplingParams(**asked), use_tqdm=False)[0].outputs
+    assert choice["text"] == out.text
+    expected = reference([1, 50, 60, *out.token_ids])[np.arange(2, 32), out.token_ids]
+    np.testing.assert_allclose(choice["logprobs"]["token_logprobs"], expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("n", [1, 3, 6])  # Of 6, two are still waiting.
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_who_leaves_frees_its_pages(llm, gate, stream, n):
+    with server_thread(llm, api_key="key") as client:
+        connection = client.start(COMPLETIONS, LONG | {"stream": stream, "n": n})
+        gate.step(8)
+        metrics = client.metrics()
+        assert (metrics["sequences_running"], metrics["sequences_waiting"]) == (min(n, 4), max(n - 4, 0))
+        assert 0 < metrics["kv_pages_in_use"] < metrics["kv_pages"]
+        connection.close()
+        wait_for(lambda: llm._loop._aborts)
+        gate.open()
+        client.wait_until_clean()
+        assert gate.launches == 9
+        assert client.metrics()["requests_total:499"] == 1
+
+
+def test_a_full_queue_refuses_until_there_is_room(llm, gate):
+    with server_thread(llm, max_queue_len=2) as client:
+        first = client.start(COMPLETIONS, SHORT | {"n": 5})
+        gate.step(0)
+        assert refusal(client, COMPLETIONS, SHORT | {"n": 2})[0] == 429
+        assert refusal(client, COMPLETIONS, SHORT | {"n": 7})[0] == 400  # Trying again would not help.
+        second = client.start(COMPLETIONS, SHORT)
+        wait_for(lambda: sum(map(client.metrics().get, ("sequences_running", "sequences_waiting"))) == 6)
+        assert refusal(client, COMPLETIONS, SHORT | {"stream": True})[0] == 429
+        gate.open()
+        assert [Client.finish(each)[0] for each in (first, second)] == [200, 200]
+        assert len(client.ok(COMPLETIONS, SHORT | {"n": 6})["choices"]) == 6
+
+
+def test_a_large_body_is_refused_before_it_has_all_come(llm):
+    with server_thread(llm, max_body_bytes=100) as client:
+        body = b'{"model": "tiny/model", "prompt": "a", "max_tokens": 1}'
+        assert client.ask(COMPLETIONS, body.ljust(100))[0] == 200
+        assert refusal(client, COMPLETIONS, body.ljust(101))[0] == 413
+        assert refusal(client, COMPLETIONS, body, headers={"Content-Length": "1000000000000"})[0] == 413
+        unfinished = b"65\r\n" + body.ljust(101) + b"\r\n"
+        assert refusal(client, COMPLETIONS, unfinished, headers={"Transfer-Encoding": "chunked"})[0] == 413
+        client.start(COMPLETIONS, body, headers={"Content-Length": "99"}).close()
+        wait_for(lambda: client.metrics().get("requests_total:499"))
+
+
+def test_the_key_guards_everything_but_health(llm):
+    with server_thread(llm, api_key="key") as client:
+        for request in [
+            (COMPLETIONS, SHORT),
+            (CHAT, {"messages": HELLO, "max_tokens": 1}),
+            ("/v1/models",),
+            ("/metrics",),
+        ]:
+            assert client.ask(*request)[0] == 200
+            assert refusal(Client(client.port), *request)[0] == 401
+        for wrong in ("Bearer ke", "Bearer keys", "Bearer kéy", "Basic key", "key"):
+            assert refusal(client, "/v1/models", headers={"Authorization": wrong})[0] == 401
+        assert Client(client.port).ask("/health")[0] == 200
+
+
+def test_other_routes_models_and_types_are_refused(client, checkpoint):
+    assert refusal(client, "/docs")[0] == refusal(client, "/v1/models/other")[0] == 404
+    assert refusal(client, COMPLETIONS, SHORT | {"model": str(checkpoint)})[0] == 404
+    assert refusal(client, COMPLETIONS)[0] == 405
+    assert refusal(client, COMPLETIONS, SHORT, headers={"Content-Type": "text/plain"})[0] == 415
+
+
+def test_health_fails_while_the_engine_is_stalled(client, gate, monkeypatch):
+    connection = client.start(COMPLETIONS, SHORT)
+    gate.step(0)
+    client.ok("/health")
+    monkeypatch.setattr(dispatcher, "STALL_SECONDS", 0)
+    status, message = refusal(client, "/health")
+    assert (status, "stalled" in message) == (503, True)
+    gate.open()
+    assert Client.finish(connection)[0] == 200
+    wait_for(lambda: client.ask("/health")[0] == 200)  # An idle engine is never stalled.
+
+
+def test_a_failed_step_fails_its_requests_and_health_until_one_works(client, llm, monkeypatch, caplog):
+    with monkeypatch.context() as patch:
+        patch.setattr(llm._runner, "launch", lambda batch: 1 / 0)
+        assert refusal(client, COMPLETIONS, SHORT) == (500, "the engine failed: ZeroDivisionError: division by zero")
+        assert client.ok(CHAT, {"messages": HELLO, "stream": True})[-1]["error"]["type"] == "server_error"
+        assert refusal(client, "/health")[0] == 503
+    assert "ZeroDivisionError" in caplog.text
+    client.ok(COMPLETIONS, SHORT)
+    client.ok("/health")
+
+
+def test_nan_weights_give_errors_and_a_closed_engine_is_unhealthy(checkpoint):
+    model = jax.tree.map(lambda leaf: np.full_like(leaf, np.nan), transom.load(checkpoint, dtype="float32"))
+    with transom.LLM(model, **OPTIONS) as llm, server_thread(llm) as client:
+        for asked in (SHORT, SHORT | {"echo": True, "logprobs": 1, "max_tokens": 0}):
+            status, message = refusal(client, COMPLETIONS, asked)
+            assert (status, "not finite" in message) == (500, True)
+            assert "not finite" in client.ok(COMPLETIONS, asked | {"stream": True})[-1]["error"]["message"]
+        llm.close()
+        assert refusal(client, "/health")[0] == refusal(client, COMPLETIONS, SHORT)[0] == 503
+
+
+def test_a_mistake_at_start_up_is_one_line(capsys, checkpoint, tmp_path, monkeypatch):
+    def complaint(*flags):
+        status, out, err = run(capsys, "serve", "--model", checkpoint, "--port", 0, *flags)
+        assert (status, out, err.count("\n")) == (1, "", 1)
+        return err
+
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "in use" in complaint("--port", taken.getsockname()[1], "--model", tmp_path / "never opened")
+    assert "--port" in complaint("--port", 65536)
+    assert "API key" in complaint("--api-key", "")
+    assert "--host" in complaint("--host", "")
+    (tmp_path / "config.json").write_bytes((checkpoint / "config.json").read_bytes())
+    assert "--tokenizer" in complaint("--model", tmp_path, "--load-format", "dummy", "--max-num-seqs", 1)
+    monkeypatch.delattr("transom.engine.server.run")
+    monkeypatch.delitem(sys.modules, "transom.engine.server.run")
+    monkeypatch.setitem(sys.modules, "uvicorn", None)
+    assert "transom[serve]" in complaint()
