@@ -15,7 +15,7 @@ logger = logging.getLogger("transom")
 _CPU_POOL_BYTES = 2**30
 # A call costs the host about a millisecond, which matters beside a GPU's step and not beside a CPU's.
 _DECODE_STEPS = {"cpu": 1, "gpu": 8}
-_ROUNDS = {"cpu": 1, "gpu": 2}
+_ROUNDS = {"cpu": 1, "gpu": 4}
 _STEPS_BESIDE_DRAFT_LAYERS = 4  # At least. Those layers cost a pass for each call, also while no drafts are made.
 _WORKSPACE_MARGIN = 1.25  # For the allocator's fragments, and for smaller steps that XLA plans differently.
 

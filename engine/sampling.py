@@ -60,12 +60,14 @@ def sample(
     *,
     adjust: Callable[[jax.Array], jax.Array] | None = None,
     processed: bool = False,
+    rough: bool = False,
 ) -> Samples:
     """A token for each row of `logits`. Batches pay only for the settings that some row uses.
 
     A row's draw depends on its key (`[rows, 2]` uint32) and its position, and not on its batch.
     `adjust` applies biases and penalties. Log-probabilities are of the distribution that was
-    sampled if `processed`, and otherwise of `logits`.
+    sampled if `processed`, and otherwise of `logits`. A `rough` draw ignores a `top_k` or `top_p` that
+    keeps more than `MAX_TOP` tokens, and so needs a tenth of the kernels.
     """
     rows, vocab = logits.shape
     num_top = min(MAX_TOP, vocab)
@@ -84,13 +86,15 @@ def sample(
 
     def general(x: jax.Array) -> Samples:
         best, ids = largest(x, num_top)
-        cutoff = threshold(x, best, None, settings.top_k, cuts_k)
+        searched = best if rough else x
+        cutoff = threshold(searched, best, None, settings.top_k, cuts_k)
         top_k_cutoff = cutoff[:, None]
 
         def weigh(values: jax.Array) -> jax.Array:
             return jnp.where(values >= top_k_cutoff, jnp.exp((values - best[:, :1]) * scale[:, None]), 0)
 
-        cutoff = jnp.maximum(cutoff, threshold(x, best, weigh, settings.top_p * weigh(x).sum(axis=1), cuts_p))
+        mass = settings.top_p * weigh(x).sum(axis=1)
+        cutoff = jnp.maximum(cutoff, threshold(searched, best, weigh, mass, cuts_p))
         cutoff = jnp.maximum(cutoff, jnp.where(cuts_min_p, best[:, 0] + jnp.log(settings.min_p) / scale, -jnp.inf))
         tokens, logprobs, log_total = _draw(x, best[:, 0], scale, cutoff, greedy, noise)
         if processed:
@@ -102,7 +106,8 @@ def sample(
         return Samples(tokens, logprobs, ids, best - normalizer)
 
     branches = [plain]
-    if adjust is None or default_device().platform != "cpu":  # A CPU would lose more in compiling than it gains.
+    # A CPU would lose more in compiling this branch than it gains.
+    if adjust is None or not (rough or default_device().platform == "cpu"):
         branches.append(lambda: general(logits))
     if adjust is not None:
         branches.append(lambda: general(adjust(logits)))

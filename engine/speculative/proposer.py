@@ -23,6 +23,7 @@ from transom.models.attend import Attend
 from transom.models.causal_lm import CausalLM, anatomy
 from transom.models.decoder import Decoder
 from transom.models.weights import with_dtype
+from transom.pallas_kernels.dispatch import default_device
 
 MAX_DRAFTS = 127
 
@@ -43,12 +44,13 @@ class DraftContext:
     def sample(self, logits: jax.Array, depth: jax.typing.ArrayLike) -> jax.Array:
         """Draws from `[seqs, vocab]` logits as the model will for the token that comes `depth` after the last.
 
-        It uses the same settings and random numbers, so equal logits give equal tokens.
+        It uses the same settings and random numbers, so equal logits give equal tokens, unless `top_k` or
+        `top_p` cuts after the 128 likeliest: drafts are not worth the search for that place.
         """
         inputs, lengths = self._inputs, self.lengths + depth - 1
         settings = Settings._make(inputs.settings)._replace(reports_top=jnp.zeros_like(inputs.settings[0]))
         adjust = self._adjustments and self._adjustments.applied_to(inputs.slots, lengths, settings)
-        return sample(logits.astype(jnp.float32), settings, inputs.keys, lengths, adjust=adjust).tokens
+        return sample(logits.astype(jnp.float32), settings, inputs.keys, lengths, adjust=adjust, rough=True).tokens
 
     def _continue(
         self,
@@ -76,7 +78,10 @@ class DraftContext:
             return (cache, tokens, carry), tokens
 
         cache = self._cache._replace(states=jax.tree.map(lambda x: x[self._inputs.slots], self._cache.states))
-        (cache, _, _), drafts = lax.scan(one, (cache, tokens, carry), jnp.arange(len(depths), dtype=jnp.int32))
+        # A loop cuts a round's CUDA graph in three, and one layer is over before the host has launched the next.
+        unroll = len(plan.places) == 1 and default_device().platform != "cpu"
+        indices = jnp.arange(len(depths), dtype=jnp.int32)
+        (cache, _, _), drafts = lax.scan(one, (cache, tokens, carry), indices, unroll=unroll)
         self._cache.pages[:] = cache.pages
         self._cache.scales.update(cache.scales)
         return drafts.T

@@ -25,10 +25,10 @@ def filtered(logits, temperature=1, top_k=0, top_p=1, min_p=0):
     return transformers.LogitsProcessorList(warpers)(None, logits.double()[None])[0].log_softmax(-1).numpy()
 
 
-def run(logits, rows, seed=0):
+def run(logits, rows, seed=0, draw=jitted):
     settings = Settings._make(np.array([Settings(*row, reports_top=1) for row in rows], np.float32).T)
     keys = np.random.default_rng(seed).integers(2**32, size=(len(rows), 2), dtype=np.uint32)
-    return jax.device_get(jitted(logits, settings, keys, np.arange(len(rows))))
+    return jax.device_get(draw(logits, settings, keys, np.arange(len(rows))))
 
 
 @pytest.mark.parametrize("vocab", [100, 40_003])
@@ -43,6 +43,15 @@ def test_filters_equal_those_of_transformers(vocab, spread, offset):
         np.testing.assert_allclose(out.logprobs[row], expected[out.tokens[row]], atol=1e-4)
         np.testing.assert_allclose(out.top_logprobs[row], np.sort(expected)[::-1][:128], atol=1e-4)
         np.testing.assert_allclose(out.top_logprobs[row], expected[out.top_ids[row]], atol=1e-4)
+
+
+def test_a_rough_draw_differs_only_where_a_filter_keeps_many_tokens():
+    logits = np.random.default_rng(0).normal(0, 1, (3, 3000)).astype(np.float32)
+    rough = jax.jit(functools.partial(sample, processed=True, rough=True))
+    out = run(logits, [(1, 50, 0.9), (1, 500, 1), (1, 0, 0.9)], draw=rough)
+    expected = run(logits, [(1, 50, 0.9), (1, 0, 1), (1, 0, 1)])
+    assert out.tokens.tolist() == expected.tokens.tolist()
+    np.testing.assert_allclose(out.top_logprobs, expected.top_logprobs, atol=1e-5)
 
 
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])
