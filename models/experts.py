@@ -1,11 +1,13 @@
 """Layers in which each token passes through a few of many MLPs."""
 
 import abc
+import math
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax import lax
 
 from transom.models.config import Config
 from transom.models.layers import Activation, Linear, matmul, parameter
@@ -35,7 +37,12 @@ class Router(Linear):
         self.bias = parameter((count,), dtype, kind) if bias else None
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        scores = matmul("ti,io->to", x, self.weight[...], jnp.float32)
+        if len(x) == 1:  # XLA on a GPU would sum down the few columns in as few thread blocks, for 40 microseconds.
+            terms = x.T.astype(jnp.float32) * self.weight[...].astype(jnp.float32)
+            parts = terms.reshape(-1, math.gcd(len(terms), 64), terms.shape[1]).sum(axis=1)
+            scores = lax.optimization_barrier(parts).sum(axis=0, keepdims=True)
+        else:
+            scores = matmul("ti,io->to", x, self.weight[...], jnp.float32)
         return scores if self.bias is None else scores + self.bias[None]
 
 
