@@ -26,6 +26,9 @@ class TextStream:
         """Returns the stop string that this token completes, if any. Nothing may be added after that."""
         known = len(self._held)
         text = self._held + self._settle(token)
+        if not self._stops:  # The usual case, in the engine's thread, for every token of every stream.
+            self.shown.append(text)
+            return None
         found = [(text.find(stop, max(known + 1 - len(stop), 0)), stop) for stop in self._stops if may_stop]
         if ends := [(start + len(stop), start, stop) for start, stop in found if start >= 0]:
             end, start, stop = min(ends)

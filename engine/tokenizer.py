@@ -70,9 +70,9 @@ class Tokenizer:
         """The text that `new_ids` add. Decoded alone, they would lose a leading space in SentencePiece models."""
         decode = functools.partial(self.decode, skip_special_tokens=skip_special_tokens)
         context = list(prompt_ids[-CONTEXT_TOKENS:])
-        while decode(context).startswith(INCOMPLETE):
+        while (before := decode(context)).startswith(INCOMPLETE):
             del context[0]
-        before, whole = decode(context), decode([*context, *new_ids])
+        whole = decode([*context, *new_ids])
         # The new bytes may complete the prompt's last character, or be invalid and spoil it.
         for prefix in (before, before.rstrip(INCOMPLETE)):
             if whole.startswith(prefix):

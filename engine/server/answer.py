@@ -71,7 +71,8 @@ async def _stream(exchange: Exchange, reply: Reply, send: Send) -> int:
     await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
     try:
         await exchange.scored()
-        await write(_events(map(reply.chunk, reply.openings())))
+        if openings := reply.openings():
+            await write(_events(map(reply.chunk, openings)))
         while deltas := await exchange.news():
             await write(_events(reply.chunk(reply.choice(delta)) for delta in deltas))
     except ApiError as error:

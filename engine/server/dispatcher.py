@@ -44,8 +44,10 @@ class Dispatcher:
             raise ApiError(429, f"the queue is full: {limit}", code="queue_full")
         self._admitted += choices
         try:
-            exchange = await asyncio.to_thread(plan, self._intake, body)
-            self._submit(exchange)
+            self._events = asyncio.get_running_loop()
+            exchange = await asyncio.to_thread(self._start, body)
+            self._exchanges |= dict.fromkeys(exchange.jobs, exchange)
+            self._wake()  # The engine may have been quicker.
             try:
                 yield exchange
             finally:
@@ -54,16 +56,17 @@ class Dispatcher:
         finally:
             self._admitted -= choices
 
-    def _submit(self, exchange: Exchange) -> None:
-        self._events = asyncio.get_running_loop()
+    def _start(self, body: Body) -> Exchange:
+        """In a worker thread. It submits too, since in a burst the event loop would first read all other requests."""
+        exchange = plan(self._intake, body)
         try:
             self._engine.submit(exchange.jobs)
         except RuntimeError as error:
             raise ApiError(503, str(error)) from None
-        self._exchanges |= dict.fromkeys(exchange.jobs, exchange)
+        return exchange
 
     def _wake(self) -> None:
-        """In the engine's thread."""
+        """Any thread may call it."""
         if self._events and not self._woken:
             self._woken = True
             with contextlib.suppress(RuntimeError):  # The event loop has closed.

@@ -114,9 +114,12 @@ class Client:
         samples = (each for family in text_string_to_metric_families(self.ok("/metrics")) for each in family.samples)
         return {":".join([each.name.removeprefix("transom_"), *each.labels.values()]): each.value for each in samples}
 
+    def load(self):
+        """Sequences that run, sequences that wait, and pages in use."""
+        return tuple(map(self.metrics().get, ("sequences_running", "sequences_waiting", "kv_pages_in_use")))
+
     def wait_until_clean(self):
-        names = "sequences_running", "sequences_waiting", "kv_pages_in_use"
-        wait_for(lambda: not any(map(self.metrics().get, names)))
+        wait_for(lambda: self.load() == (0, 0, 0))
 
 
 @contextlib.contextmanager

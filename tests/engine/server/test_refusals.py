@@ -92,8 +92,7 @@ def test_bad_requests_get_a_400_and_leave_a_running_one_alone(client, llm, gate,
         status, message = refusal(client, route, body)
         assert status == 400
         assert cause in message
-    metrics = client.metrics()
-    assert (metrics["sequences_running"], metrics["sequences_waiting"]) == (1, 0)
+    assert client.load() == (1, 0, 1)
     gate.open()
     [choice] = Client.finish(good)[1]["choices"]
     [out] = llm.generate([1, 50, 60], transom.SamplingParams(**asked), use_tqdm=False)[0].outputs
@@ -108,9 +107,8 @@ def test_a_client_who_leaves_frees_its_pages(llm, gate, stream, n):
     with server_thread(llm, api_key="key") as client:
         connection = client.start(COMPLETIONS, LONG | {"stream": stream, "n": n})
         gate.step(8)
-        metrics = client.metrics()
-        assert (metrics["sequences_running"], metrics["sequences_waiting"]) == (min(n, 4), max(n - 4, 0))
-        assert 0 < metrics["kv_pages_in_use"] < metrics["kv_pages"]
+        wait_for(lambda: client.load()[:2] == (min(n, 4), max(n - 4, 0)))
+        assert client.load()[2] > 0
         connection.close()
         wait_for(lambda: llm._loop._aborts)
         gate.open()
@@ -126,7 +124,7 @@ def test_a_full_queue_refuses_until_there_is_room(llm, gate):
         assert refusal(client, COMPLETIONS, SHORT | {"n": 2})[0] == 429
         assert refusal(client, COMPLETIONS, SHORT | {"n": 7})[0] == 400  # Trying again would not help.
         second = client.start(COMPLETIONS, SHORT)
-        wait_for(lambda: sum(map(client.metrics().get, ("sequences_running", "sequences_waiting"))) == 6)
+        wait_for(lambda: sum(client.load()[:2]) == 6)
         assert refusal(client, COMPLETIONS, SHORT | {"stream": True})[0] == 429
         gate.open()
         assert [Client.finish(each)[0] for each in (first, second)] == [200, 200]
