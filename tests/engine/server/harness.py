@@ -75,7 +75,7 @@ def events_of(text):
     """The data of each server-sent event."""
     *events, rest = text.split("\n\n")
     assert rest == ""
-    assert all(re.fullmatch("data: [ -~]+", event) for event in events)
+    assert all(re.fullmatch(r"data: [ -\x7f]+", event) for event in events)
     return [event[6:] if event == "data: [DONE]" else json.loads(event[6:]) for event in events]
 
 

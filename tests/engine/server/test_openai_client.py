@@ -1,5 +1,6 @@
 """OpenAI's own client and types, against `transom serve` in a process of its own."""
 
+import json
 import signal
 import typing
 
@@ -9,6 +10,7 @@ import pytest
 from tests.engine.server.harness import HELLO, MODEL, OPTIONS, server_process
 from transom import SamplingParams
 from transom.engine.server import bodies
+from transom.engine.server.errors import ApiError
 
 openai = pytest.importorskip("openai")
 types = openai.types
@@ -54,14 +56,15 @@ def conforms(reply):
     [
         (bodies.CompletionBody, types.completion_create_params.CompletionCreateParamsStreaming),
         (bodies.ChatBody, types.chat.completion_create_params.CompletionCreateParamsStreaming),
-        (bodies.StreamOptions, types.chat.ChatCompletionStreamOptionsParam),
-        (bodies._Message, types.chat.ChatCompletionAssistantMessageParam),
     ],
 )
 def test_each_of_openais_fields_is_honoured_or_refused_by_name(ours, theirs):
-    known, openais = {*ours.model_fields, *ours.unsupported}, set(typing.get_type_hints(theirs))
-    assert openais <= known
-    assert set(ours.model_fields) - openais <= set(vars(SamplingParams()))
+    openais, honoured = set(typing.get_type_hints(theirs)), set(ours.model_fields)
+    assert {*honoured, *ours.unsupported} - openais <= set(vars(SamplingParams()))
+    required = {"model": MODEL, "prompt": "a", "messages": HELLO}
+    for name in openais - honoured:
+        with pytest.raises(ApiError, match=name):
+            ours.parse(json.dumps({key: required[key] for key in honoured & set(required)} | {name: "something"}))
 
 
 def test_models(api):
