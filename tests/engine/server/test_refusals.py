@@ -19,7 +19,7 @@ from tests.engine.server.harness import (
     server_thread,
     wait_for,
 )
-from tests.engine.test_cli import run
+from transom.engine.cli import main
 from transom.engine.server import dispatcher
 
 LONG = {"prompt": "hello", "max_tokens": 2000, "ignore_eos": True}
@@ -201,7 +201,8 @@ def test_nan_weights_give_errors_and_a_closed_engine_is_unhealthy(checkpoint):
 
 def test_a_mistake_at_start_up_is_one_line(capsys, checkpoint, tmp_path, monkeypatch):
     def complaint(*flags):
-        status, out, err = run(capsys, "serve", "--model", checkpoint, "--port", 0, *flags)
+        status = main(list(map(str, ["serve", "--model", checkpoint, "--port", 0, *flags])))
+        out, err = capsys.readouterr()
         assert (status, out, err.count("\n")) == (1, "", 1)
         return err
 
