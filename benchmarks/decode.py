@@ -89,7 +89,7 @@ def bare_step_seconds(llm: transom.LLM, batch: int, context: int) -> float:
     fields.cu_q_lens[:] = np.arange(batch + 1) * BARE_STEPS
     fields.lengths[:] = fields.kv_lens[:] = length
     fields.page_tables[0][:, :width] = np.arange(batch * width).reshape(batch, width)
-    step, inputs = jitted_step(runner._structure, runner._config, bucket), jax.device_put(buffer)
+    step, inputs = jitted_step(runner._structure, runner._config, runner._devices, bucket), jax.device_put(buffer)
 
     def call() -> jax.Array:
         *runner._buffers, output = step(runner._weights, *runner._buffers, inputs)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from transom.engine.checks import check_int
+from transom.engine.split_heads import HeadSplit
 from transom.kvcache.layout import Geometry, KVLayout, Place, Reach
 from transom.models.anatomy import Anatomy
 from transom.models.attend import AttentionSpec
@@ -30,6 +31,7 @@ class AttentionPlan:
     places: tuple[Place, ...]  # For each call of `Attend`, as are the next two.
     problems: tuple[Problem, ...]
     choices: tuple[Choice, ...]
+    devices: int  # That share the heads. The layout and the problems are those of each.
     first_state: int  # Among the layout's.
     endless: bool  # No query is further from a key than in training, however long its sequence.
     rope_length: int  # For which a `GrowingRope` is set.
@@ -54,6 +56,7 @@ def plan_attention(
     attention_window: int | None = None,
     sink_tokens: int = 0,
     guest: Anatomy | None = None,
+    devices: int = 1,
 ) -> AttentionPlan:
     """`length` is the longest sequence, if the caller has named one, and `guest` a proposer's. The rest are `LLM`'s."""
     sink_tokens = check_int("sink_tokens", sink_tokens, 0, _ENDLESS)
@@ -68,9 +71,9 @@ def plan_attention(
     own, dtype = anatomy(model), dtype_of(model)
     if kv_cache_dtype not in (None, "auto"):
         dtype = parse_dtype(kv_cache_dtype, "kv_cache_dtype", KV_DTYPES)
-    layers = [(reach(window), geometry) for window, geometry in _storing(own.attention)]
+    layers = [(reach(window), geometry) for window, geometry in _storing(own.attention, devices)]
     layout = KVLayout.plan(layers, page_size=check_int("page_size", page_size, 1, 1024), dtype=dtype)
-    layout = layout.hosting(_storing(guest.attention if guest else ()))
+    layout = layout.hosting(_storing(guest.attention if guest else (), devices))
     layout = dataclasses.replace(layout, states=own.recurrent + (guest.recurrent if guest else ()))
 
     endless = limit is not None and limit + sink_tokens <= model.max_len
@@ -89,12 +92,14 @@ def plan_attention(
         places, unused = list[Place](), iter(stored)
         for spec in found.attention:
             places.append(next(unused) if spec.shares is None else places[spec.shares])
-        problems = tuple(_decode_problem(np.dtype(found.query_dtype), spec, layout) for spec in found.attention)
+        splits = (HeadSplit(spec, devices) for spec in found.attention)
+        problems = tuple(_decode_problem(np.dtype(found.query_dtype), split, layout) for split in splits)
         return AttentionPlan(
             layout=layout,
             places=tuple(places),
             problems=problems,
             choices=tuple(choose_backend(attention_backend, problem, device) for problem in problems),
+            devices=devices,
             first_state=first_state,
             endless=endless,
             rope_length=rope_length,
@@ -105,18 +110,19 @@ def plan_attention(
     return dataclasses.replace(plan(own, layout.places, 0), for_guest=for_guest)
 
 
-def _storing(specs: Sequence[AttentionSpec]) -> list[tuple[int | None, Geometry]]:
-    return [(spec.window, Geometry(spec.kv_heads, spec.head_dim)) for spec in specs if spec.shares is None]
+def _storing(specs: Sequence[AttentionSpec], devices: int) -> list[tuple[int | None, Geometry]]:
+    own = (spec for spec in specs if spec.shares is None)
+    return [(spec.window, Geometry(HeadSplit(spec, devices).kv_heads, spec.head_dim)) for spec in own]
 
 
-def _decode_problem(dtype: np.dtype, spec: AttentionSpec, layout: KVLayout) -> Problem:
+def _decode_problem(dtype: np.dtype, split: HeadSplit, layout: KVLayout) -> Problem:
     return Problem(
         dtype=dtype,
         kv_dtype=layout.dtype,
-        head_dim=spec.head_dim,
+        head_dim=split.spec.head_dim,
         page_size=layout.page_size,
-        kv_heads=spec.kv_heads,
-        group=spec.heads // spec.kv_heads,
+        kv_heads=split.kv_heads,
+        group=split.group,
         scaled=layout.scaled,
-        biased=spec.biased,
+        biased=split.spec.biased,
     )

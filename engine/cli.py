@@ -30,8 +30,8 @@ from transom.engine.cli_flags import (
     SPECULATIVE_FLAGS,
     Flags,
     Parser,
+    engine_options,
     given,
-    given_proposer,
 )
 from transom.engine.outputs import NOT_FINITE
 from transom.engine.server.settings import API_KEY_VARIABLE, Settings
@@ -56,7 +56,7 @@ _SERVER_FLAGS: Flags = {
 
 
 def _new_llm(args: argparse.Namespace) -> transom.LLM:
-    return transom.LLM(args.model, **given(args, ENGINE_FLAGS), speculative=given_proposer(args))
+    return transom.LLM(args.model, **engine_options(args))
 
 
 @contextlib.contextmanager

@@ -3,6 +3,8 @@
 import argparse
 from typing import Any, NoReturn
 
+import jax
+
 from transom.engine.attention_plan import KV_DTYPES
 from transom.engine.checks import check_int
 from transom.engine.sampling import LOGPROBS_MODES
@@ -48,6 +50,7 @@ SIZE_FLAGS: Flags = {
 ENGINE_FLAGS: Flags = MODEL_FLAGS | ATTENTION_FLAGS | SIZE_FLAGS
 ENGINE_FLAGS |= {
     "tokenizer": {"help": "hub id or folder whose tokenizer replaces the model's"},
+    "tensor_parallel_size": {"type": int, "help": "split the model over this many devices"},
     "kv_cache_memory_bytes": {"type": int, "help": "size of the KV cache"},
     "gpu_memory_utilization": {"type": float, "help": "share of JAX's GPU memory to fill"},
     "enable_prefix_caching": {"action": argparse.BooleanOptionalAction, "help": "reuse the pages of earlier prompts"},
@@ -99,7 +102,19 @@ def given(args: argparse.Namespace, flags: Flags) -> dict[str, Any]:
     return {name: getattr(args, name) for name in flags if name in args}
 
 
-def given_proposer(args: argparse.Namespace) -> Proposer | None:
+def engine_options(args: argparse.Namespace) -> dict[str, Any]:
+    """For `LLM`."""
+    options, devices = given(args, ENGINE_FLAGS), jax.local_devices()
+    if (size := options.pop("tensor_parallel_size", 1)) != 1:
+        if not 1 < size <= len(devices):
+            raise ValueError(
+                f"--tensor-parallel-size is {size}, and JAX sees {len(devices)} x {devices[0].device_kind}"
+            )
+        options["mesh"] = jax.sharding.Mesh(devices[:size], ("tensor",))
+    return options | {"speculative": _given_proposer(args)}
+
+
+def _given_proposer(args: argparse.Namespace) -> Proposer | None:
     sizes = []
     if "num_speculative_tokens" in args:
         sizes = [check_int("--num-speculative-tokens", args.num_speculative_tokens, 1, MAX_DRAFTS)]

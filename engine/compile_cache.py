@@ -23,7 +23,8 @@ def compile_cache_folder() -> Path | None:
 def enable_compile_cache() -> None:
     """A cache that the user has configured is left as it is."""
     folder = compile_cache_folder()
-    if folder is None or jax.config.values["jax_compilation_cache_dir"] is not None:
+    # Processes tune a program together, so one that found it in a cache of its own would leave the others waiting.
+    if folder is None or jax.process_count() > 1 or jax.config.values["jax_compilation_cache_dir"] is not None:
         return
     try:
         folder.mkdir(parents=True, exist_ok=True, mode=0o700)  # JAX runs what it finds there.

@@ -1,6 +1,7 @@
 """Generation as a JAX function: the step, block table and kernels of `LLM`, with loops in place of its scheduler."""
 
 import functools
+import math
 import numbers
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -26,6 +27,7 @@ from transom.kvcache import BlockTable
 from transom.kvcache.cache import Cache
 from transom.models import CausalLM
 from transom.models.files import SideFiles
+from transom.models.sharding import mesh_of, on_their_mesh, split_traced, tensor_axes
 from transom.pallas_kernels import dispatch
 from transom.pallas_kernels.masks import token_positions
 
@@ -70,6 +72,8 @@ def generate(
 ) -> Generation:
     """Continues each row of `tokens`, with no call to the host. It works inside `jax.jit`, and has no gradient.
 
+    A model on a mesh is split over its tensor axis, as by `transom.load`, and the batch over its other axes.
+
     A row ends at a stop token, at the model's `max_len`, or with a log-probability of NaN if its
     logits were not finite. The loop ends when all rows have.
 
@@ -96,7 +100,7 @@ def generate(
     if not isinstance(model, CausalLM):
         raise ValueError(f"model must be a CausalLM, such as one from transom.load, got {type(model).__name__}")
     max_new_tokens = check_int("max_new_tokens", max_new_tokens, 1, 2**30)
-    proposer = bind_proposer(speculative, model)
+    proposer, mesh = bind_proposer(speculative, model), mesh_of((model, tokens))
     plan = plan_attention(
         model,
         dispatch.default_device(),
@@ -107,6 +111,7 @@ def generate(
         attention_window=attention_window,
         sink_tokens=sink_tokens,
         guest=proposer_anatomy(model, proposer) if proposer else None,
+        devices=math.prod(mesh.shape[axis] for axis in tensor_axes(mesh)),
     )
     tokens, lengths = _check_prompts(tokens, lengths, model.vocab_size, plan.max_len)
     given: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
@@ -115,7 +120,7 @@ def generate(
     if key is None and not (isinstance(temperature, numbers.Real) and temperature == 0):
         raise ValueError("sampling needs a key: pass one, or temperature=0")
     stop_ids = set(check_token_ids(params.stop_token_ids or (), model.vocab_size))
-    return _generate(
+    return _generate_on_mesh(
         *lax.stop_gradient((model, proposer)),
         tokens,
         lengths,
@@ -135,7 +140,9 @@ def _eos_ids(files: SideFiles) -> frozenset[int]:
 
 
 def _concrete(value: Any) -> np.ndarray | None:
-    return None if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)) else np.asarray(value)
+    arrays = [leaf for leaf in jax.tree.leaves(value) if isinstance(leaf, jax.Array)]
+    unknown = any(isinstance(x, jax.core.Tracer) or not x.is_fully_addressable for x in arrays)
+    return None if unknown else np.asarray(value)
 
 
 def _per_row(name: str, value: Any, batch: int) -> jax.Array:
@@ -164,6 +171,32 @@ def _check_prompts(tokens: Any, lengths: Any, vocab_size: int, max_len: int) -> 
 
 
 @functools.partial(jax.jit, static_argnames=("config", "max_new_tokens", "stop_ids"))
+def _generate_on_mesh(model: CausalLM, proposer: Proposer | None, *rows: Any, **options: Any) -> Generation:
+    """Each group of devices that holds a whole model takes some of the rows, with its own pool and its own loops."""
+    mesh, batch = mesh_of((model, rows)), len(rows[0])
+    data_axes = tuple(axis for axis in mesh.axis_names if axis not in (*tensor_axes(mesh), *mesh.manual_axes))
+    groups = math.prod(mesh.shape[axis] for axis in data_axes)
+
+    def run(modules: Any, rows: Any) -> Generation:
+        return _generate(*split_traced(modules), *rows, **options)
+
+    def padded(x: jax.Array) -> jax.Array:
+        x = jnp.asarray(x)
+        x = x if x.ndim else jnp.broadcast_to(x, batch)
+        return jnp.pad(x, [(0, -batch % groups)] + [(0, 0)] * (x.ndim - 1))
+
+    def run_groups(modules: Any, rows: Any) -> Generation:
+        by_rows = jax.P(data_axes)
+        # Without the jit, constants would become inputs, and JAX 0.11 crashes on those that are empty.
+        each = jax.shard_map(
+            jax.jit(run), in_specs=(jax.P(), by_rows), out_specs=by_rows, axis_names={*data_axes}, check_vma=False
+        )
+        return jax.tree.map(lambda x: x[:batch], each(modules, jax.tree.map(padded, rows)))
+
+    explicit = tuple(axis for axis in data_axes if axis in mesh.explicit_axes and batch % groups == 0)
+    return on_their_mesh(run_groups if data_axes else run, (model, proposer), rows, out_spec=jax.P(explicit or None))
+
+
 def _generate(
     model: CausalLM,
     proposer: Proposer | None,
@@ -189,7 +222,7 @@ def _generate(
     table = BlockTable.create(
         num_pages=num_pages, num_slots=batch, max_len=room, max_uncommitted=uncommitted, **layout.table_options
     )
-    cache = Cache.allocate(layout, num_pages, batch, dispatch.default_device().platform)
+    cache = Cache.allocate(layout, num_pages, batch, dispatch.default_device().platform, config.attention.devices)
     state = DecodeState(rows, None, proposer and DraftState.of_prompts(model, proposer, tokens, lengths, max_len))
     matrix = jnp.stack([jnp.broadcast_to(jnp.asarray(column, jnp.float32), batch) for column in settings])
     wanted = jnp.where(lengths > 0, jnp.minimum(max_new_tokens, max_len - lengths), 0)

@@ -49,6 +49,9 @@ class Intake:
             raise ValueError("the checkpoint has no tokenizer.json: pass token ids, or name a tokenizer")
         return self._tokenizer
 
+    def reseed(self, seed: int) -> None:
+        self._rng = _generator(seed)
+
     def read_prompt(self, prompt: Any) -> Prompt:
         if isinstance(prompt, str):
             self._check_beginning(prompt)

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from tqdm.auto import tqdm
 
-from transom.engine import generation_config, model_source, programs
+from transom.engine import generation_config, lockstep, model_source, programs
 from transom.engine.attention_plan import plan_attention
 from transom.engine.chat_template import Message
 from transom.engine.checks import check_flag, check_int
@@ -70,6 +70,8 @@ class LLM:
         speculative: A proposer, such as `NGram()`, whose guesses the model checks several at a time.
         logprobs_mode: `"raw_logprobs"` reports the model's distribution, and `"processed_logprobs"` the
             one that was sampled.
+        mesh: All its devices share the weights and the KV cache. It defaults to a loaded model's own.
+            Memory options and `stats` then count for each device.
         seed: Makes the draws of requests that have no seed of their own repeatable.
         load_format: As for `transom.load`.
         registry: As for `transom.load`.
@@ -97,6 +99,7 @@ class LLM:
         sink_tokens: int = 0,
         speculative: Proposer | None = None,
         logprobs_mode: str = "raw_logprobs",
+        mesh: jax.sharding.Mesh | None = None,
         seed: int | None = None,
         load_format: str = "auto",
         registry: Registry | None = None,
@@ -116,15 +119,17 @@ class LLM:
             load_format=load_format,
             registry=registry,
             rename=rename,
+            mesh=mesh,
         )
-        self._files, self._shapes = source.model.side_files, model_source.shapes_of(source.model)
+        self._devices = devices = source.devices
+        self._files, self._shapes = source.model.side_files, devices.describe(source.model)
         text_codec = generation_config.open_tokenizer(self._files)
         eos_ids = generation_config.eos_token_ids(self._files, text_codec)
-        with jax.set_mesh(None), jax.default_device(source.device):
+        with jax.set_mesh(None), jax.default_device(devices.local):
             proposer = bind_proposer(speculative, source.model)
         self._attention = plan_attention(
             source.model,
-            source.device,
+            devices.local,
             length=None if max_model_len is None else check_int("max_model_len", max_model_len, 2),
             page_size=page_size,
             kv_cache_dtype=kv_cache_dtype,
@@ -132,6 +137,7 @@ class LLM:
             attention_window=attention_window,
             sink_tokens=sink_tokens,
             guest=proposer_anatomy(source.model, proposer) if proposer else None,
+            devices=devices.count,
         )
         self._layout = self._attention.layout
         if self._layout.states and prefix_caching:
@@ -145,19 +151,23 @@ class LLM:
         shapes = programs.Modules(source.model, proposer)
         self._limits = plan_limits(
             self._layout,
-            source.device,
+            devices,
             model_len=self._attention.max_len,
             pending_weight_bytes=source.pending_bytes,
-            working_bytes=functools.partial(programs.working_bytes, shapes, step_config, source.device),
+            working_bytes=functools.partial(programs.working_bytes, shapes, step_config, devices),
             max_model_len=max_model_len,
             max_num_seqs=max_num_seqs,
             max_num_batched_tokens=max_num_batched_tokens,
             kv_cache_memory_bytes=kv_cache_memory_bytes,
             gpu_memory_utilization=gpu_memory_utilization,
             tree=Tree(tuple(proposer.parents)) if proposer else None,
-            back_off=proposer is None or proposer.back_off,
+            # Backing off goes by the clock, on which processes would disagree.
+            back_off=proposer is None or (proposer.back_off and not devices.spans_processes),
             own_layers=self._attention.for_guest is not None,
         )
+        if devices.spans_processes:
+            lockstep.check_same_settings(devices, self._layout, self._limits, prefix_caching, processed)
+            seed = lockstep.common_seed(devices, seed)
         self._intake = Intake(
             text_codec,
             vocab_size=source.model.vocab_size,
@@ -173,12 +183,12 @@ class LLM:
         # Away from the caller's JAX settings, as when the loop makes the pool again after `sleep`.
         with concurrent.futures.ThreadPoolExecutor(1) as thread:
             self._scheduler = thread.submit(Scheduler, self._layout, self._limits).result()
-            self._runner = thread.submit(Runner, loaded, step_config, self._limits, source.device).result()
+            self._runner = thread.submit(Runner, loaded, step_config, self._limits, devices).result()
         self._loop = Loop(self._scheduler, self._runner)
         logger.info(
             "%s on %s, %.2f GiB of KV cache in %d pages, max_model_len %d, %s attention (%s)",
             dtype_of(source.model),
-            source.device.device_kind,
+            devices,
             self.stats()["kv_cache_memory_bytes"] / 2**30,
             self._limits.num_pages,
             self._limits.max_model_len,
@@ -333,6 +343,8 @@ class LLM:
         return self._run(jobs, "Generating", noun, use_tqdm)
 
     def _one_job(self, make: Callable[..., Any], given: Any, params: SamplingParams | None) -> Any:
+        if self._devices.spans_processes:
+            raise ValueError("submit and stream depend on timing, so they need a mesh within one process: use generate")
         if not isinstance(params, SamplingParams | None):
             raise ValueError(f"sampling_params must be a SamplingParams, got {type(params).__name__}")
         params = params or self.get_default_sampling_params()
@@ -343,6 +355,8 @@ class LLM:
 
     def _run(self, jobs: list[Job], action: str, noun: str, use_tqdm: bool) -> list[Any]:
         self._loop.check_may_wait()
+        if self._devices.spans_processes:  # Also, the last call's final step ends first in every process.
+            self._loop.run_alone(lambda: lockstep.check_same_jobs(self._devices, jobs, self._intake))
         futures = [job.future for job in jobs]
         try:
             self._loop.submit(jobs)

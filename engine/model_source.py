@@ -2,21 +2,25 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh, NamedSharding
 
+from transom.engine.devices import Devices
 from transom.models import CausalLM
 from transom.models.decoder import Decoder
-from transom.models.foreign.pieces import as_dtype, to_device
+from transom.models.foreign.pieces import as_dtype
 from transom.models.foreign.plan import plan
 from transom.models.foreign.renaming import Rename, check_rename
 from transom.models.hub import Source
 from transom.models.loading import Checkpoint, ConfigSource, read_side_files
 from transom.models.registry import Registry
+from transom.models.sharding import check_mesh, put
 from transom.models.weights import parameters, parse_dtype, with_dtype
 from transom.pallas_kernels import dispatch
 
@@ -24,13 +28,14 @@ from transom.pallas_kernels import dispatch
 @dataclasses.dataclass(frozen=True)
 class ModelSource:
     model: CausalLM  # With shapes in place of the arrays that are still to be made.
-    device: Any
+    devices: Devices
     load: Callable[[], CausalLM]
 
     @property
     def pending_bytes(self) -> int:
+        """On each device."""
         pending = (leaf for leaf in jax.tree.leaves(self.model) if isinstance(leaf, jax.ShapeDtypeStruct))
-        return sum(leaf.size * leaf.dtype.itemsize for leaf in pending)
+        return sum(math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize for leaf in pending)
 
 
 def open_model(
@@ -43,19 +48,22 @@ def open_model(
     load_format: str,
     registry: Registry | None,
     rename: Rename | None,
+    mesh: Mesh | None,
 ) -> ModelSource:
+    check_mesh(mesh)
     if not isinstance(model, CausalLM):
         checkpoint = Checkpoint.open(
             model, config=config, revision=revision, load_format=load_format, registry=registry, rename=rename
         )
-        shapes = checkpoint.build(dtype)
-        source = ModelSource(shapes, dispatch.default_device(), lambda: checkpoint.fill(shapes))
+        devices = Devices(dispatch.default_device()) if mesh is None else Devices.of(mesh)
+        shapes = devices.describe(checkpoint.build(dtype))
+        source = ModelSource(shapes, devices, lambda: checkpoint.fill(shapes))
     elif (config, revision, load_format, registry, rename) != (None, None, "auto", None, None):
         raise ValueError(
             "config, revision, load_format, registry and rename apply to a checkpoint, not to a loaded model"
         )
     else:
-        source = _adopt(model, dtype)
+        source = _adopt(model, dtype, mesh)
     if tokenizer is not None:
         files = read_side_files(tokenizer)
         if files.get("tokenizer.json") is None:
@@ -64,30 +72,35 @@ def open_model(
     return source
 
 
-def _adopt(model: CausalLM, dtype: str | None) -> ModelSource:
+def _adopt(model: CausalLM, dtype: str | None, mesh: Mesh | None) -> ModelSource:
     """A copy of the module over the same buffers, so that later changes to either leave the other alone."""
     arrays = [jnp.asarray(_held(name, leaf)) for name, leaf in parameters(model).items()]
-    devices = set().union(*(array.devices() for array in arrays))
-    if len(devices) != 1:
-        raise ValueError(f"the model is spread over {len(devices)} devices, and LLM runs on one")
-    [device], structure = devices, jax.tree.structure(model)
+    devices = _devices_of(arrays) if mesh is None else Devices.of(mesh)
     default = model.dtype if isinstance(model, Decoder) else None  # Another module may mix dtypes on purpose.
-    cast = with_dtype(shapes_of(model), default if dtype in (None, "auto") else parse_dtype(dtype))
-    dtypes = [leaf.dtype for leaf in jax.tree.leaves(cast)]
-    planned = [x if x.dtype == new.dtype else new for x, new in zip(arrays, jax.tree.leaves(cast), strict=True)]
+    shapes = with_dtype(devices.describe(model), default if dtype in (None, "auto") else parse_dtype(dtype))
+    leaves, structure = jax.tree.flatten(shapes)
+    planned = [
+        x if x.dtype == leaf.dtype and x.sharding.is_equivalent_to(leaf.sharding, x.ndim) else leaf
+        for x, leaf in zip(arrays, leaves, strict=True)
+    ]
     copy = jax.tree.unflatten(structure, planned)
     return ModelSource(
-        copy, device, lambda: jax.tree.unflatten(jax.tree.structure(copy), place_weights(arrays, dtypes, device))
+        copy, devices, lambda: jax.tree.unflatten(jax.tree.structure(copy), place_weights(arrays, leaves))
     )
 
 
-def shapes_of(model: CausalLM) -> CausalLM:
-    """A copy with shapes in place of its arrays."""
-    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), model)
+def _devices_of(arrays: list[jax.Array]) -> Devices:
+    found = set().union(*(array.sharding.device_set for array in arrays))
+    if len(found) == 1:
+        return Devices(*found)
+    for array in arrays:
+        if isinstance(array.sharding, NamedSharding) and array.sharding.device_set == found:
+            return Devices.of(cast(Mesh, array.sharding.mesh))
+    raise ValueError(f"the model is spread over {len(found)} devices that are not one mesh: pass mesh=")
 
 
-def read_weights(tree: Any, model: CausalLM, rename: Rename | None = None) -> list[Callable[[Any], jax.Array]]:
-    """Checks the arrays that a tree holds now against a model of shapes. Each result makes a leaf on a device."""
+def read_weights(tree: Any, model: CausalLM, rename: Rename | None = None) -> list[Callable[[], jax.Array]]:
+    """Checks the arrays that a tree holds now against a model of shapes. Each result makes a leaf in its place."""
     check_rename(rename)
     tensors = parameters(tree)
     if "" in tensors:
@@ -109,9 +122,9 @@ def _held(name: str, x: Any) -> Any:
     return x.copy() if isinstance(x, np.ndarray) else x
 
 
-def place_weights(leaves: list[Any], dtypes: list[np.dtype], device: Any) -> list[jax.Array]:
-    """Of arrays, or of what `read_weights` returns. Buffers are shared where they can be."""
-    pairs = zip(leaves, dtypes, strict=True)
+def place_weights(weights: list[Any], leaves: list[jax.ShapeDtypeStruct]) -> list[jax.Array]:
+    """Arrays, or what `read_weights` returns, as `leaves` describe them. Buffers are shared where they can be."""
+    pairs = zip(weights, leaves, strict=True)
     return jax.block_until_ready(
-        [x(device) if callable(x) else as_dtype(to_device(x, device), dtype) for x, dtype in pairs]
+        [x() if callable(x) else as_dtype(put(x, leaf.sharding), leaf.dtype) for x, leaf in pairs]
     )

@@ -1,12 +1,13 @@
 """What a model's layers call during a step."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from transom.engine.attention_plan import AttentionPlan
+from transom.engine.split_heads import HeadSplit, with_own_pages
 from transom.engine.step_input import StepInput
 from transom.kvcache import rotate_and_write, write_pages
 from transom.kvcache.cache import Cache
@@ -14,6 +15,22 @@ from transom.models.attend import Attend, AttentionCall
 from transom.pallas_kernels import paged_attention
 from transom.pallas_kernels.mamba import Mamba, Runs
 from transom.pallas_kernels.masks import depth_positions, token_positions, tree_skips
+
+
+class _Rows(NamedTuple):
+    """What is the same for all heads of a layer."""
+
+    page_table: jax.Array
+    kv_lens: jax.Array
+    cu_q_lens: jax.Array | None
+    lengths: jax.Array
+    tree_mask: jax.Array | None
+
+    def positions(self, num_tokens: int) -> jax.Array:
+        _, places = token_positions(num_tokens, self.lengths, self.cu_q_lens)
+        if self.tree_mask is None or self.cu_q_lens is None:
+            return places
+        return depth_positions(places, tree_skips(self.tree_mask, self.cu_q_lens))
 
 
 class PagedAttend(Attend):
@@ -47,29 +64,39 @@ class PagedAttend(Attend):
             self._cache.states[index], _ = mamba.over_runs(self._cache.states[index], runs, self._longest)
 
     def _attend(self, call: AttentionCall) -> jax.Array:
-        plan, inputs, spec, q = self._plan, self._inputs, call.spec, call.q
-        place, rope = plan.places[call.layer], spec.rope_for(plan.rope_length)
+        plan, inputs, spec = self._plan, self._inputs, call.spec
+        place, rope, split = plan.places[call.layer], spec.rope_for(plan.rope_length), HeadSplit(spec, plan.devices)
         rope = rope and dataclasses.replace(rope, exact=rope.exact or plan.endless)
-        reach, lens = plan.layout.groups[place.group], inputs.kv_lens[place.group]
+        reach, backend = plan.layout.groups[place.group], plan.choices[call.layer].backend
         window, sink_tokens = (spec.window, 0) if reach.covers(spec.window) else reach
-        rows, sink_q = (place.page_table(inputs.page_tables), lens, self._cu_q_lens), None
-        k_pages, v_pages = self._cache.view(place)
-        options: dict[str, Any] = {"tree_mask": self._tree_mask, "backend": plan.choices[call.layer].backend}
-        if rope and window and sink_tokens:
-            # Keys keep their first rotation. To the sinks, a query stands where it would if the gap were closed.
-            sink_q = rope.queries(q, jnp.minimum(self._positions(len(q)), sink_tokens + window - 1))
-        if call.kv is None:
-            q = rope.queries(q, self._positions(len(q))) if rope else q
-        elif rope:
-            offsets = inputs.lengths - lens
-            q, k_pages, v_pages = rotate_and_write(
-                q, *call.kv, k_pages, v_pages, *rows, rope=rope, position_offsets=offsets, **options
-            )
-        else:
-            k_pages, v_pages = write_pages(*call.kv, k_pages, v_pages, *rows)
-        self._cache.store(place, k_pages, v_pages)
-        options |= {"scale": spec.scale, "soft_cap": spec.soft_cap, "window": window, **call.per_head}
-        return paged_attention(q, k_pages, v_pages, *rows, sink_tokens=sink_tokens, sink_q=sink_q, **options)
+
+        def attend(pages: tuple[Any, Any], heads: Any, shared: _Rows) -> tuple[Any, jax.Array]:
+            (q, kv, per_head), rows, sink_q = heads, shared[:3], None
+            options: dict[str, Any] = {"tree_mask": shared.tree_mask, "backend": backend}
+            if rope and window and sink_tokens:
+                # Keys keep their first rotation. To the sinks, a query stands where it would if the gap were closed.
+                sink_q = rope.queries(q, jnp.minimum(shared.positions(len(q)), sink_tokens + window - 1))
+            if kv is None:
+                q = rope.queries(q, shared.positions(len(q))) if rope else q
+            elif rope:
+                offsets = shared.lengths - shared.kv_lens
+                q, k_pages, v_pages = rotate_and_write(
+                    q, kv[0], kv[1], *pages, *rows, rope=rope, position_offsets=offsets, **options
+                )
+                pages = k_pages, v_pages
+            else:
+                pages = write_pages(kv[0], kv[1], *pages, *rows)
+            options |= {"scale": spec.scale, "soft_cap": spec.soft_cap, "window": window}
+            options |= jax.tree.map(lambda row: row[0], per_head)
+            return pages, paged_attention(q, *pages, *rows, sink_tokens=sink_tokens, sink_q=sink_q, **options)
+
+        per_head = jax.tree.map(lambda values: split.pad(values[None]), call.per_head)
+        heads = split.pad(call.q), jax.tree.map(split.repeat, call.kv), per_head
+        if split.copies > 1:  # They are whole already, and XLA would pass parts around to split them by KV head.
+            heads = jax.lax.with_sharding_constraint(heads, jax.P())
+        table, kv_lens = place.page_table(inputs.page_tables), inputs.kv_lens[place.group]
+        rows = _Rows(table, kv_lens, self._cu_q_lens, inputs.lengths, self._tree_mask)
+        return split.unpad(with_own_pages(self._cache, place, attend, heads, rows))
 
     def _scan(self, layer: int, mamba: Mamba) -> jax.Array:
         index = self._plan.first_state + layer
@@ -79,12 +106,6 @@ class PagedAttend(Attend):
         else:
             self._pending[index] = mamba
         return y
-
-    def _positions(self, num_tokens: int) -> jax.Array:
-        _, places = token_positions(num_tokens, self._inputs.lengths, self._cu_q_lens)
-        if self._tree_mask is None:
-            return places
-        return depth_positions(places, tree_skips(self._tree_mask, self._inputs.cu_q_lens))
 
     def _runs(self) -> Runs:
         lengths, bounds = self._inputs.lengths, self._cu_q_lens

@@ -13,6 +13,7 @@ import numpy as np
 from jax import lax
 
 from transom.engine.adjustments import Adjustments
+from transom.engine.devices import Devices
 from transom.engine.limits import Limits
 from transom.engine.sampling import Samples
 from transom.engine.sampling_params import MAX_LOGPROBS
@@ -43,7 +44,7 @@ class Packed(NamedTuple):
 
 
 @functools.lru_cache(maxsize=128)
-def jitted_step(structure: Any, config: StepConfig, bucket: Bucket) -> Any:
+def jitted_step(structure: Any, config: StepConfig, devices: Devices, bucket: Bucket) -> Any:
     def transom_step(
         weights: list[jax.Array], cache: Cache, state: DecodeState, buffer: jax.Array
     ) -> tuple[Cache, DecodeState, Packed]:
@@ -61,7 +62,13 @@ def jitted_step(structure: Any, config: StepConfig, bucket: Bucket) -> Any:
         chosen = jnp.stack([samples.tokens, samples.logprobs.view(jnp.int32), *extra])
         return cache, state, Packed(chosen, jnp.stack([samples.top_ids, samples.top_logprobs.view(jnp.int32)]), hidden)
 
-    return jax.jit(transom_step, donate_argnames=("cache", "state"))
+    return devices.jit(transom_step, (*_buffer_shardings(devices), devices.sharding()), donate_argnums=(1, 2))
+
+
+def _buffer_shardings(devices: Devices) -> tuple[Any, Any]:
+    by_heads: Any = devices.sharding(1)
+    whole: Any = devices.sharding()
+    return Cache(by_heads, by_heads, whole), whole
 
 
 def _as_steps(verdicts: Verdict) -> tuple[Samples, jax.Array]:
@@ -74,7 +81,7 @@ def _as_steps(verdicts: Verdict) -> tuple[Samples, jax.Array]:
 
 
 @functools.lru_cache(maxsize=16)
-def jitted_score(structure: Any) -> Any:
+def jitted_score(structure: Any, devices: Devices) -> Any:
     def transom_score(weights: list[jax.Array], hidden: jax.Array, targets: jax.Array) -> jax.Array:
         """Like `Packed.top`, `[2, tokens, 1 + MAX_LOGPROBS]`: each target, and then the likeliest tokens."""
         model, _ = jax.tree.unflatten(structure, weights)
@@ -88,7 +95,7 @@ def jitted_score(structure: Any) -> Any:
 
         return lax.collapse(lax.map(score, rows).swapaxes(0, 1), 1, 3)
 
-    return jax.jit(transom_score)
+    return devices.jit(transom_score, devices.sharding())
 
 
 @functools.partial(jax.jit, donate_argnums=0)
@@ -100,39 +107,42 @@ set_adjustments = jax.jit(Adjustments.with_row, donate_argnums=0)
 set_recent = jax.jit(DraftState.with_recent, donate_argnums=0)
 
 
-def allocate_buffers(modules: Modules, config: StepConfig, limits: Limits, platform: str) -> tuple[Cache, DecodeState]:
-    """The modules may hold shapes in place of arrays."""
-    (model, proposer), slots = modules, limits.max_num_seqs
-    adjustments = Adjustments(*(jnp.zeros((slots, model.vocab_size), dtype) for dtype in (jnp.int32, jnp.float32)))
-    drafts = None if proposer is None else DraftState.allocate(model, proposer, slots, limits.max_model_len)
-    state = DecodeState(jnp.zeros(slots, jnp.int32), adjustments, drafts)
-    return Cache.allocate(config.layout, limits.num_pages, slots, platform), state
+def buffer_shapes(modules: Modules, config: StepConfig, limits: Limits, devices: Devices) -> tuple[Cache, DecodeState]:
+    """With their shardings. All of them start as zeros. The modules may hold shapes in place of arrays."""
+    slots = limits.max_num_seqs
 
+    def allocate() -> tuple[Cache, DecodeState]:
+        model, proposer = modules
+        rows = (jnp.zeros((slots, model.vocab_size), dtype) for dtype in (jnp.int32, jnp.float32))
+        drafts = None if proposer is None else DraftState.allocate(model, proposer, slots, limits.max_model_len)
+        state = DecodeState(jnp.zeros(slots, jnp.int32), Adjustments(*rows), drafts)
+        return Cache.allocate(config.layout, limits.num_pages, slots, devices.platform, devices.count), state
 
-def _shapes(modules: Modules, config: StepConfig, limits: Limits, device: Any) -> tuple[Any, Cache, DecodeState]:
-    sharding = jax.sharding.make_single_device_sharding(device)
-    buffers = jax.eval_shape(lambda each: allocate_buffers(each, config, limits, device.platform), modules)
-    arrays = jax.tree.leaves(modules), *buffers
-    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), arrays)
+    shapes = jax.eval_shape(allocate)
+    shardings = jax.tree.broadcast(_buffer_shardings(devices), shapes)
+    return jax.tree.map(lambda x, place: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=place), shapes, shardings)
 
 
 def compile_steps(
-    modules: Modules, config: StepConfig, limits: Limits, device: Any, buckets: Sequence[Bucket]
+    modules: Modules, config: StepConfig, limits: Limits, devices: Devices, buckets: Sequence[Bucket]
 ) -> list[jax.stages.Compiled]:
     """Compiles several at once, from shapes alone. JAX keeps the results for later calls."""
-    structure, args = jax.tree.structure(modules), _shapes(modules, config, limits, device)
+    weights, structure = jax.tree.flatten(devices.describe(modules))
+    buffers = buffer_shapes(modules, config, limits, devices)
 
     def compile_one(bucket: Bucket) -> jax.stages.Compiled:
-        with jax.default_device(device):
+        with jax.default_device(devices.local):
             inputs = bucket.pack(None, num_slots=limits.max_num_seqs)
-            return jitted_step(structure, config, bucket).lower(*args, inputs).compile()
+            return jitted_step(structure, config, devices, bucket).lower(weights, *buffers, inputs).compile()
 
-    with concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as threads:
+    # Processes share the tuning of a program, so they must compile in one order.
+    at_once = 1 if devices.spans_processes else min(os.cpu_count() or 1, 8)
+    with concurrent.futures.ThreadPoolExecutor(at_once) as threads:
         return list(threads.map(compile_one, buckets))
 
 
-def working_bytes(modules: Modules, config: StepConfig, device: Any, limits: Limits) -> tuple[int, int]:
-    """What an engine needs besides weights and pages: bytes that it keeps, and bytes while a call runs.
+def working_bytes(modules: Modules, config: StepConfig, devices: Devices, limits: Limits) -> tuple[int, int]:
+    """What each device needs besides weights and pages: bytes that it keeps, and bytes while a call runs.
 
     The latter is XLA's own account of the largest programs, compiled for a pool of one sequence.
     """
@@ -140,13 +150,11 @@ def working_bytes(modules: Modules, config: StepConfig, device: Any, limits: Lim
     limits = dataclasses.replace(limits, num_pages=minimal)
     largest = {(bucket.decode_steps > 0, bucket.drafts): bucket for bucket in Bucket.all(config.layout, limits)}
     with jax.set_mesh(None):
-        weights, _, state = _shapes(modules, config, limits, device)
-        compiled = compile_steps(modules, config, limits, device, list(largest.values()))
-        hidden = compiled[0].out_info[2].hidden
+        _, state = buffer_shapes(modules, config, limits, devices)
+        compiled = compile_steps(modules, config, limits, devices, list(largest.values()))
+        (weights, structure), hidden = jax.tree.flatten(devices.describe(modules)), compiled[0].out_info[2].hidden
         compiled.append(
-            jitted_score(jax.tree.structure(modules))
-            .lower(weights, hidden, np.zeros(hidden.shape[0], np.int32))
-            .compile()
+            jitted_score(structure, devices).lower(weights, hidden, np.zeros(len(hidden), np.int32)).compile()
         )
     analyses: list[Any] = [each.memory_analysis() for each in compiled]
     outputs = max(each.output_size_in_bytes - each.alias_size_in_bytes for each in analyses)

@@ -10,6 +10,7 @@ import numpy as np
 
 from transom.engine import programs
 from transom.engine.adjustments import Adjustments
+from transom.engine.devices import Devices
 from transom.engine.limits import Limits
 from transom.engine.model_source import place_weights
 from transom.engine.request import Batch, Sample
@@ -17,6 +18,7 @@ from transom.engine.step import DecodeState, StepConfig
 from transom.engine.step_input import Bucket
 from transom.kvcache.cache import Cache
 from transom.models import CausalLM
+from transom.models.sharding import made_as, zeros
 
 logger = logging.getLogger("transom")
 
@@ -63,18 +65,17 @@ def _with_top(sample: Sample, ids: list[int], logprobs: list[float]) -> Sample:
 
 
 class Runner:
-    def __init__(self, modules: programs.Modules, config: StepConfig, limits: Limits, device: Any) -> None:
-        model, self._structure = modules.model, jax.tree.structure(modules)
-        self._vocab_size, self._dtypes = model.vocab_size, [leaf.dtype for leaf in jax.tree.leaves(model)]
+    def __init__(self, modules: programs.Modules, config: StepConfig, limits: Limits, devices: Devices) -> None:
+        self._shapes, self._structure = devices.describe(modules), jax.tree.structure(modules)
+        self._vocab_size = modules.model.vocab_size
         self._config = config
         self._limits = limits
-        self._device = device
+        self._devices = devices
         self._buckets = Bucket.all(config.layout, limits)
         self._steps: dict[Bucket, Any] = {}
-        self._proposer_weights = jax.device_put(jax.tree.leaves(modules.proposer), device)
+        self._proposer_weights = place_weights(*(jax.tree.leaves(each.proposer) for each in (modules, self._shapes)))
         self._weights: list[jax.Array] | None = None
-        self.set_weights(jax.tree.leaves(model))
-        self._shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), self.modules)
+        self.set_weights(jax.tree.leaves(modules.model))
         self._buffers: tuple[Cache, DecodeState] | None = self._allocate()
 
     @property
@@ -88,13 +89,13 @@ class Runner:
     def set_weights(self, leaves: list[Any]) -> None:
         """The model's. The proposer keeps its own."""
         self._weights = None  # First, so that a cast has their memory to use.
-        self._weights = place_weights(leaves, self._dtypes, self._device) + self._proposer_weights
+        self._weights = place_weights(leaves, jax.tree.leaves(self._shapes.model)) + self._proposer_weights
 
     def launch(self, batch: Batch) -> Launch:
         """Starts a call and returns without waiting for it."""
         chunks, bucket = batch.chunks, Bucket.holding(batch, self._buckets)
         compiled = bucket not in self._steps
-        with jax.default_device(self._device):
+        with jax.default_device(self._devices.local):
             for start in range(0, batch.copies.shape[1], programs.COPIES_PER_CALL):
                 self._copy(batch.copies[:, start : start + programs.COPIES_PER_CALL])
             for request in batch.starting:
@@ -113,13 +114,13 @@ class Runner:
     def warm_up(self) -> None:
         """Compiles every program, and runs each on nothing."""
         logger.info("Compiling %d steps", len(self._buckets))
-        programs.compile_steps(self.modules, self._config, self._limits, self._device, self._buckets)
-        with jax.default_device(self._device):
+        programs.compile_steps(self.modules, self._config, self._limits, self._devices, self._buckets)
+        with jax.default_device(self._devices.local):
             self._copy(np.zeros((2, 0), np.int32))
             self._adjust(0, Adjustments(*(np.zeros(self._vocab_size, dtype) for dtype in (np.int32, np.float32))))
             self._show_tokens(0, [])
             for bucket in self._buckets:
-                self._steps[bucket] = programs.jitted_step(self._structure, self._config, bucket)
+                self._steps[bucket] = programs.jitted_step(self._structure, self._config, self._devices, bucket)
                 output = self._step(bucket, None)
                 jax.block_until_ready(output if bucket.decode_steps else self._score(output, np.zeros(0, np.int32)))
 
@@ -136,7 +137,7 @@ class Runner:
     def _step(self, bucket: Bucket, batch: Batch | None) -> programs.Packed:
         if bucket not in self._steps:
             logger.info("Compiling the step for %d tokens in %d sequences", bucket.tokens, bucket.seqs)
-            self._steps[bucket] = programs.jitted_step(self._structure, self._config, bucket)
+            self._steps[bucket] = programs.jitted_step(self._structure, self._config, self._devices, bucket)
         inputs = bucket.pack(batch, num_slots=self._limits.max_num_seqs)
         cache, state, output = self._steps[bucket](self._live_weights(), *self._awake(), inputs)
         self._buffers = cache, state
@@ -163,7 +164,7 @@ class Runner:
     def _score(self, output: programs.Packed, targets: np.ndarray) -> jax.Array:
         assert output.hidden is not None
         padded = np.pad(targets.astype(np.int32), (0, len(output.hidden) - len(targets)))
-        return programs.jitted_score(self._structure)(self._live_weights(), output.hidden, padded)
+        return programs.jitted_score(self._structure, self._devices)(self._live_weights(), output.hidden, padded)
 
     def _live_weights(self) -> list[jax.Array]:
         if self._weights is None:
@@ -183,15 +184,13 @@ class Runner:
 
     def _allocate(self) -> tuple[Cache, DecodeState]:
         try:
-            with jax.default_device(self._device):
-                buffers = programs.allocate_buffers(self._shapes, self._config, self._limits, self._device.platform)
-            # Committed to the device, as a step's results are: otherwise the second call would compile again.
-            return jax.block_until_ready(jax.device_put(buffers, self._device))
+            shapes = programs.buffer_shapes(self._shapes, self._config, self._limits, self._devices)
+            return jax.block_until_ready(jax.tree.map(lambda leaf: made_as(leaf, zeros, None), shapes))
         except (jax.errors.JaxRuntimeError, ValueError) as error:
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise
         size = self._config.layout.pool_bytes(self._limits.num_pages, self._limits.max_num_seqs)
         raise MemoryError(
-            f"{self._device.device_kind} has no room for a KV cache of {size:,} bytes: "
+            f"{self._devices} has no room for a KV cache of {size:,} bytes: "
             "free other arrays, or lower kv_cache_memory_bytes or gpu_memory_utilization"
         )

@@ -5,12 +5,32 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from transom.kvcache.layout import KVLayout, Place
+from transom.kvcache.layout import Geometry, KVLayout, Place
 from transom.kvcache.pages import copy_pages
 from transom.pallas_kernels.mamba import State
 from transom.pallas_kernels.storage import SCALE_DTYPE, Pages, ScaledPages, storage_dtype, values_and_scales
 
 _Pair = tuple[jax.Array, jax.Array]  # For keys, and for values.
+
+
+class Stored(NamedTuple):
+    """The arrays that hold a layer's pages, among others'."""
+
+    values: _Pair
+    scales: _Pair | None
+
+    def view(self, geometry: Geometry) -> tuple[Pages, Pages]:
+        """K and V pages in a layer's geometry. The bytes stay where they are."""
+        k, v = (each.reshape(-1, geometry.kv_heads, each.shape[2], geometry.head_dim) for each in self.values)
+        if self.scales is None:
+            return k, v
+        k_scales, v_scales = (each.reshape(k.shape[:3]) for each in self.scales)
+        return ScaledPages(k, k_scales), ScaledPages(v, v_scales)
+
+    def holding(self, *pages: Pages) -> "Stored":
+        """What became of a `view`."""
+        values, scales = zip(*map(values_and_scales, pages), strict=True)
+        return jax.tree.map(lambda old, new: new.reshape(old.shape), self, Stored(values, self.scales and scales))
 
 
 class Cache(NamedTuple):
@@ -21,9 +41,11 @@ class Cache(NamedTuple):
     states: list[State]
 
     @classmethod
-    def allocate(cls, layout: KVLayout, num_pages: int, num_slots: int, platform: str) -> "Cache":
+    def allocate(cls, layout: KVLayout, num_pages: int, num_slots: int, platform: str, devices: int = 1) -> "Cache":
+        """`layout` describes the pages of one of `devices`, whose shares stand side by side on the axis of heads."""
+
         def pair(rows: int, *rest: int, dtype: Any) -> _Pair:
-            k, v = (jnp.zeros((num_pages, rows, layout.page_size, *rest), dtype) for _ in range(2))
+            k, v = (jnp.zeros((num_pages, devices * rows, layout.page_size, *rest), dtype) for _ in range(2))
             return k, v
 
         return cls(
@@ -35,28 +57,15 @@ class Cache(NamedTuple):
     def copy(self) -> "Cache":
         return jax.tree.map(lambda array: array, self)
 
-    def view(self, place: Place) -> tuple[Pages, Pages]:
-        """A pair's K and V pages in a layer's geometry. The bytes stay where they are."""
-        (kv_heads, head_dim), pair = place.geometry, self.pages[place.pair]
-        k, v = (each.reshape(-1, kv_heads, each.shape[2], head_dim) for each in pair)
-        if not self.scales:
-            return k, v
-        k_scales, v_scales = (each.reshape(k.shape[:3]) for each in self.scales[place.pair, head_dim])
-        return ScaledPages(k, k_scales), ScaledPages(v, v_scales)
+    def stored(self, place: Place) -> Stored:
+        return Stored(self.pages[place.pair], self.scales.get((place.pair, place.geometry.head_dim)))
 
-    def store(self, place: Place, *pages: Pages) -> None:
-        """Takes back what became of a `view`."""
-        values, scales = zip(*map(values_and_scales, pages), strict=True)
-        self.pages[place.pair] = jax.tree.map(_shaped_like, self.pages[place.pair], values)
-        if self.scales:
-            key = place.pair, place.geometry.head_dim
-            self.scales[key] = jax.tree.map(_shaped_like, self.scales[key], scales)
+    def store(self, place: Place, stored: Stored) -> None:
+        self.pages[place.pair] = stored.values
+        if stored.scales is not None:
+            self.scales[place.pair, place.geometry.head_dim] = stored.scales
 
     def with_copies(self, sources: jax.Array, targets: jax.Array) -> "Cache":
         """As `copy_pages`."""
         scales = {key: copy_pages(*pair, sources, targets) for key, pair in self.scales.items()}
         return Cache([copy_pages(*pair, sources, targets) for pair in self.pages], scales, self.states)
-
-
-def _shaped_like(old: jax.Array, new: jax.Array) -> jax.Array:
-    return new.reshape(old.shape)

@@ -50,5 +50,5 @@ def _trace(run: Callable[..., Any], structure: Any, leaves: tuple[jax.ShapeDtype
         attention=tuple(recorder._attention),
         recurrent=tuple(recorder._recurrent),
         query_dtype=recorder.query_dtype,
-        result=result,
+        result=jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), result),  # Without the caller's mesh.
     )

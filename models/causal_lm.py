@@ -11,6 +11,7 @@ from flax import nnx
 from transom.models.anatomy import Anatomy, trace
 from transom.models.attend import Attend, DenseAttend
 from transom.models.files import SideFiles
+from transom.models.sharding import gathered, on_their_mesh
 from transom.models.tensor_names import TensorNames
 
 
@@ -47,12 +48,17 @@ class CausalLM(nnx.Module):
         tokens = jnp.asarray(tokens)
         if tokens.ndim != 2 or not jnp.issubdtype(tokens.dtype, jnp.integer):
             raise ValueError(f"tokens must be integers of shape [batch, width], got {tokens.dtype}{list(tokens.shape)}")
-        hidden = self.hidden_states(tokens.reshape(-1), DenseAttend(*tokens.shape))[-1]
-        return float_logits(self, hidden).reshape(*tokens.shape, self.vocab_size)
+        return on_their_mesh(_dense_logits, self, tokens, out_spec=jax.P(*jax.typeof(tokens).sharding.spec))
+
+
+def _dense_logits(model: CausalLM, tokens: jax.Array) -> jax.Array:
+    hidden = model.hidden_states(tokens.reshape(-1), DenseAttend(*tokens.shape))[-1]
+    return model.logits(hidden).astype(jnp.float32).reshape(*tokens.shape, model.vocab_size)
 
 
 def float_logits(model: CausalLM, hidden: jax.Array) -> jax.Array:
-    return model.logits(hidden).astype(jnp.float32)
+    """Whole rows on every device, since all of them sample."""
+    return gathered(model.logits(hidden).astype(jnp.float32))
 
 
 def anatomy(model: CausalLM) -> Anatomy:

@@ -1,21 +1,18 @@
 """Random weights, for measuring speed without a checkpoint."""
 
-import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from transom.models.config import Config
+from transom.models.sharding import made_as, zeros
 from transom.models.weights import DTYPES, FLOAT32, parameters
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _draw(seed: int, shape: tuple[int, ...], dtype: np.dtype, mean: float) -> jax.Array:
-    if not jnp.issubdtype(dtype, jnp.floating):
-        return jnp.zeros(shape, dtype)
-    return (jax.random.normal(jax.random.key(seed), shape, jnp.float32) * 0.02 + mean).astype(dtype)
+def _draw(numbers: tuple[int, float], shape: tuple[int, ...]) -> jax.Array:
+    seed, mean = numbers
+    return jax.random.normal(jax.random.key(seed), shape, jnp.float32) * 0.02 + mean
 
 
 class DummyWeights:
@@ -26,6 +23,8 @@ class DummyWeights:
 
     def read(self, model: Any) -> dict[str, jax.Array]:
         return {
-            name: _draw(seed, leaf.shape, leaf.dtype, float(leaf.ndim == 1 and not name.endswith("bias")))
+            name: made_as(leaf, _draw, (seed, float(leaf.ndim == 1 and not name.endswith("bias"))))
+            if jnp.issubdtype(leaf.dtype, jnp.floating)
+            else made_as(leaf, zeros, None)
             for seed, (name, leaf) in enumerate(parameters(model).items())
         }

@@ -11,6 +11,7 @@ from jax import lax
 
 from transom.models.config import Config
 from transom.models.layers import Activation, Linear, matmul, parameter
+from transom.models.sharding import on_each_device, splitting
 from transom.pallas_kernels.grouped_matmul import Grouping, grouped_matmul
 
 
@@ -68,9 +69,18 @@ class _Experts(nnx.Module):
 
     def __call__(self, x: jax.Array, chosen: jax.Array, shares: jax.Array) -> jax.Array:
         """`chosen` and `shares` are `[tokens, top_k]`: each token's experts, and the weights of their results."""
-        grouping = Grouping.of(chosen, len(self.down_proj.weight[...]))
-        results = self.down_proj(self.inner(grouping.gather(x), grouping), grouping)
-        return (grouping.scatter(results) * shares[..., None]).sum(axis=1).astype(x.dtype)
+        (axes, devices), count = splitting(), len(self.down_proj.weight[...])
+        parts = 1 if count % devices else devices  # Each device has some experts whole, or else all of them.
+
+        def run(own: _Experts, first: jax.Array, x: jax.Array, chosen: jax.Array, shares: jax.Array) -> jax.Array:
+            grouping = Grouping.of(chosen - first[0], count // parts, parts)
+            results = own.down_proj(own.inner(grouping.gather(x), grouping), grouping)
+            return (grouping.scatter(results) * shares[..., None]).sum(axis=1)[None]
+
+        split, whole = jax.P(axes) if parts > 1 else jax.P(), jax.P()
+        firsts = np.arange(0, count, count // parts, dtype=np.int32)
+        sums = on_each_device(run, (split, split, whole, whole, whole), split)(self, firsts, x, chosen, shares)
+        return sums.sum(axis=0).astype(x.dtype)
 
 
 class PlainExperts(_Experts):

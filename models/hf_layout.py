@@ -1,9 +1,8 @@
 """Hugging Face's tensors, `[out, in]` and unmerged, as Transom's leaves."""
 
-import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +12,7 @@ from tqdm.auto import tqdm
 
 from transom.models.experts import ExpertLinear
 from transom.models.layers import Linear
+from transom.models.sharding import made_as, passing_place, put
 from transom.models.weights import check_shapes, parameters
 
 MXFP4_SUFFIXES = ("_proj_blocks", "_proj_scales")
@@ -56,15 +56,10 @@ def read_leaves(
     for name in tqdm(order, desc="Loading weights", unit="tensor", leave=False, disable=None):
         (parts, join), leaf = recipes[name], wanted[name]
         # Waiting keeps the host from reading further ahead than one tensor.
-        on_device = [jax.device_put(read(part)).block_until_ready() for part in parts]
-        arrays[name] = _assemble(on_device, join=join, shape=leaf.shape, dtype=leaf.dtype).block_until_ready()
+        on_device = [put(read(part), passing_place(parts[part], leaf.sharding)).block_until_ready() for part in parts]
+        arrays[name] = made_as(leaf, join, on_device).block_until_ready()
         del on_device
     return arrays
-
-
-@functools.partial(jax.jit, static_argnames=("join", "shape", "dtype"))
-def _assemble(parts: list[jax.Array], *, join: Any, shape: _Shape, dtype: np.dtype) -> jax.Array:
-    return join(parts, shape).reshape(shape).astype(dtype)
 
 
 def _as_it_is(parts: list[jax.Array], shape: _Shape) -> jax.Array:

@@ -14,6 +14,7 @@ from jax import lax
 
 from transom.models.attend import Attend, AttentionSpec
 from transom.models.config import Config
+from transom.models.sharding import gathered, splitting
 
 Activation = Callable[[jax.Array], jax.Array]
 _TANH_GELU = functools.partial(jax.nn.gelu, approximate=True)
@@ -59,8 +60,13 @@ class Linear(nnx.Module):
         self.bias = parameter(out_shape, dtype) if bias else None
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        weight = self.weight[...]
-        y = matmul("ti,io->to", x, weight.reshape(len(weight), -1), x.dtype).reshape(len(x), *weight.shape[1:])
+        weight, (axes, devices) = self.weight[...], splitting()
+        if axes:  # To flatten a weight that is split along a later axis, XLA would gather it.
+            y = matmul("ti,i...->t...", x, weight, x.dtype)
+            if weight.ndim == 4 and weight.shape[1] % devices:  # With too few KV heads, each head is in parts.
+                y = gathered(y)
+        else:
+            y = matmul("ti,io->to", x, weight.reshape(len(weight), -1), x.dtype).reshape(len(x), *weight.shape[1:])
         return y if self.bias is None else y + self.bias[None]
 
 

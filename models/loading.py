@@ -6,7 +6,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from transom.models import hub
 from transom.models.causal_lm import CausalLM
@@ -19,6 +21,7 @@ from transom.models.orbax_weights import OrbaxWeights
 from transom.models.registry import Registry, build_model
 from transom.models.safetensors_weights import INDEX_FILE, SINGLE_FILE, SafetensorsWeights, shard_names
 from transom.models.saving import MANIFEST, saved_tree
+from transom.models.sharding import automatic, check_mesh, put, split_shapes, tensor_axes
 from transom.models.weights import DTYPES, WeightSource, filled, parse_dtype
 from transom.pallas_kernels.dispatch import default_device
 
@@ -35,8 +38,9 @@ def load(
     load_format: str = "auto",
     registry: Registry | None = None,
     rename: Rename | None = None,
+    mesh: Mesh | None = None,
 ) -> CausalLM:
-    """Loads a model onto the default device.
+    """Loads a model onto the default device, or straight into its shards on a mesh.
 
     Args:
         source: A Hugging Face hub id, a Hugging Face folder, or an orbax folder or `gs://` URI. That
@@ -50,11 +54,19 @@ def load(
         registry: Knows model types of your own.
         rename: For another orbax tree, regular expressions and their replacements, applied in order to each
             tensor's dotted path. A replacement of None skips the tensors that match.
+        mesh: Its axis named `tensor`, `tp` or `model` splits the weights. Without such a name the last does,
+            unless that is `data`, `dp`, `fsdp` or `batch`. Other axes hold copies.
     """
+    check_mesh(mesh)
     checkpoint = Checkpoint.open(
         source, config=config, revision=revision, load_format=load_format, registry=registry, rename=rename
     )
-    return checkpoint.fill(checkpoint.build(dtype))
+    shapes = checkpoint.build(dtype)
+    if mesh is None:
+        return checkpoint.fill(shapes)
+    with jax.set_mesh(None):
+        model = checkpoint.fill(split_shapes(shapes, automatic(mesh), tensor_axes(mesh)))
+        return jax.tree.map(lambda x, leaf: put(x, leaf.sharding), model, split_shapes(shapes, mesh, tensor_axes(mesh)))
 
 
 @dataclasses.dataclass(frozen=True)

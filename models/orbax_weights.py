@@ -20,7 +20,6 @@ from transom.models.foreign.plan import plan
 from transom.models.foreign.renaming import OPTIMISER, Rename
 from transom.models.orbax_tensors import OrbaxTensors, cause
 from transom.models.weights import FLOAT32
-from transom.pallas_kernels.dispatch import default_device
 
 
 def write_tree(path: Path, arrays: Mapping[str, jax.Array]) -> None:
@@ -50,7 +49,7 @@ class OrbaxWeights:
 
     def read(self, model: Any) -> dict[str, jax.Array]:
         """Each tensor is read once, however many layers it stacks. A leaf's pieces wait on the device for the last."""
-        recipes, device = plan(self._path, model, self._tensors, self._rename), default_device()
+        recipes = plan(self._path, model, self._tensors, self._rename)
         uses = collections.defaultdict(list)
         # The largest first: a leaf's pieces take room beside it, and at the end there is least.
         for name in sorted(recipes, key=lambda name: -recipes[name].leaf.size):
@@ -62,7 +61,7 @@ class OrbaxWeights:
             stored = self._tensors.read(tensor)
             for name, place in uses[tensor]:
                 recipe = recipes[name]
-                waiting[name][place] = recipe.cut(recipe.pieces[place], stored, device)
+                waiting[name][place] = recipe.cut(recipe.pieces[place], stored)
                 if len(waiting[name]) == len(recipe.pieces):
                     arrays[name] = recipe.join([part for _, part in sorted(waiting.pop(name).items())])
             del stored

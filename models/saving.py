@@ -28,6 +28,8 @@ def save(model: CausalLM, path: str | os.PathLike[str], *, overwrite: bool = Fal
         raise TypeError(f"save takes a CausalLM, such as one from transom.load, got {type(model).__name__}")
     folder = check_destination(path, overwrite=overwrite)
     arrays = parameters(model)
+    if not all(getattr(x, "is_fully_addressable", True) for x in arrays.values()):
+        raise ValueError("the model spans several processes: save nnx.state(model) with orbax, which load also reads")
     if isinstance(model, Decoder):
         described = parameters(build_model(model.side_files, model.dtype))
         check_shapes("the model", *({name: x.shape for name, x in leaves.items()} for leaves in (described, arrays)))

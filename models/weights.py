@@ -61,7 +61,7 @@ class WeightSource(Protocol):
         """The dtype in which most of the weights are stored."""
 
     def read(self, model: Any) -> dict[str, jax.Array]:
-        """The `parameters` of a model that holds shapes, on the default device."""
+        """The `parameters` of a model that holds shapes, each with its sharding or else on the default device."""
 
 
 def check_shapes(where: object, expected: Mapping[str, tuple[int, ...]], found: Mapping[str, tuple[int, ...]]) -> None:

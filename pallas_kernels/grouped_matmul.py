@@ -20,19 +20,20 @@ class Grouping(NamedTuple):
     used: jax.Array  # How many tiles.
 
     @classmethod
-    def of(cls, chosen: jax.Array, num_groups: int) -> "Grouping":
-        """`chosen` is `[tokens, choices]`."""
+    def of(cls, chosen: jax.Array, num_groups: int, parts: int = 1) -> "Grouping":
+        """`chosen` is `[tokens, choices]`. If these groups are one of several `parts`, other choices get no row."""
         (num_tokens, choices), flat = chosen.shape, chosen.reshape(-1).astype(jnp.int32)
         order = jnp.arange(chosen.size, dtype=jnp.int32)
-        if 2 * chosen.size <= num_groups or num_tokens <= 1:  # Few choices coincide, so sorting would not pay.
+        few = 2 * chosen.size <= num_groups or num_tokens <= 1  # Few choices coincide, so sorting would not pay.
+        if not chosen.size or (few and parts == 1):
             return cls(flat, order[:, None] // choices, order.reshape(chosen.shape), jnp.int32(chosen.size))
-        rows = min(1 << (-(-chosen.size // num_groups)).bit_length(), _MOST_ROWS)
+        rows = min(1 << (-(-chosen.size // (num_groups * parts))).bit_length(), _MOST_ROWS)
         tiles = min(chosen.size, (chosen.size + num_groups * (rows - 1)) // rows)
         member = flat[:, None] == jnp.arange(num_groups, dtype=jnp.int32)[None]
         seen = jnp.cumsum(member, axis=0, dtype=jnp.int32)
         bounds = jnp.cumulative_sum(-(-seen[-1] // rows), include_initial=True)
-        places = bounds[flat] * rows + seen[order, flat] - 1
-        tokens = jnp.full(tiles * rows, num_tokens, jnp.int32).at[places].set(order // choices)
+        places = jnp.where(member.any(axis=1), bounds[flat] * rows + seen[order, flat] - 1, tiles * rows)
+        tokens = jnp.full(tiles * rows, num_tokens, jnp.int32).at[places].set(order // choices, mode="drop")
         tile = jnp.minimum(jnp.arange(tiles, dtype=jnp.int32), bounds[-1] - 1)
         groups = (tile[:, None] >= bounds[None, 1:]).sum(axis=1, dtype=jnp.int32)
         return cls(groups, tokens.reshape(tiles, rows), places.reshape(chosen.shape), bounds[-1])
@@ -42,8 +43,8 @@ class Grouping(NamedTuple):
         return x.at[self.tokens].get(mode="fill", fill_value=0)
 
     def scatter(self, tiles: jax.Array) -> jax.Array:
-        """`[tiles, rows, size]` as `[tokens, choices, size]`."""
-        return lax.collapse(tiles, 0, 2)[self.places]
+        """`[tiles, rows, size]` as `[tokens, choices, size]`, with zeros for choices that have no row."""
+        return lax.collapse(tiles, 0, 2).at[self.places].get(mode="fill", fill_value=0)
 
 
 @jax.custom_jvp

@@ -26,6 +26,7 @@ from hypothesis import settings
 
 from transom.pallas_kernels import dispatch
 
+jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -87,11 +88,11 @@ def gemma(tmp_path_factory):
 def python():
     """Runs Python in a new process that imports this checkout."""
 
-    def run(*args, env=None, path=(), **options):
+    def run(*args, env=None, path=(), timeout=300, **options):
         paths = os.pathsep.join([*map(str, path), str(Path(__file__).parents[1] / "src")])
         env = {**os.environ, "PYTHONPATH": paths, "JAX_PLATFORMS": "cpu", **(env or {})}
         env = {name: str(value) for name, value in env.items() if value is not None}
         command = [sys.executable, *map(str, args)]
-        return subprocess.run(command, env=env, capture_output=True, text=True, timeout=300, **options)
+        return subprocess.run(command, env=env, capture_output=True, text=True, timeout=timeout, **options)
 
     return run

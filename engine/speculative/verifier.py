@@ -1,6 +1,6 @@
 """A round: draft, score every draft in one pass of the model, and keep the path that it agrees with."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ from transom.engine.sampling import Samples, Settings, sample
 from transom.engine.speculative.proposer import DraftContext, Proposer
 from transom.engine.speculative.tracking import flatten_rows, locate, observe_answers
 from transom.engine.speculative.tree import Tree
+from transom.engine.split_heads import with_own_pages
 from transom.engine.step import DecodeState, StepConfig, tapped
 from transom.engine.step_input import StepInput, bounds
 from transom.kvcache.cache import Cache
@@ -144,4 +145,8 @@ def _compact(cache: Cache, places: tuple[Place, ...], root: StepInput, path: jax
     for place in dict.fromkeys(places):
         first, table = root.kv_lens[place.group][:, None] - 1, place.page_table(root.page_tables)
         sources, targets = first + path[:, 1:], jnp.where(depth < counts[:, None], first + depth, -1)
-        cache.store(place, *(move_tokens(pages, table, sources, targets) for pages in cache.view(place)))
+        with_own_pages(cache, place, _move, shared=(table, sources, targets))
+
+
+def _move(pages: Any, _: None, moves: Any) -> tuple[Any, None]:
+    return [move_tokens(each, *moves) for each in pages], None

@@ -9,6 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from transom.models.sharding import passing_place, put
+from transom.pallas_kernels.dispatch import default_device
+
 Shape = tuple[int, ...]
 
 
@@ -43,14 +46,19 @@ class Recipe:
     leaf: jax.ShapeDtypeStruct
     pieces: tuple[Piece, ...]
 
-    def cut(self, piece: Piece, x: Any, device: Any) -> jax.Array:
-        """A NumPy tensor is worked on where it is, so the device only ever holds what the leaf will."""
+    @property
+    def place(self) -> Any:
+        return self.leaf.sharding or default_device()
+
+    def cut(self, piece: Piece, x: Any) -> jax.Array:
+        """A NumPy tensor is worked on where it is, so a device only ever holds what the leaf will."""
         for axis, index in piece.picks:
             x = x[(slice(None),) * axis + (index,)]
         if isinstance(x, jax.Array):
-            x = to_device(x, device)
+            ready = x.shape == self.leaf.shape and piece.axes is None
+            x = put(x, self.place if ready else passing_place(x.shape, self.place))
         if is_key(self.leaf) and not is_key(x):
-            return jax.random.wrap_key_data(to_device(x, device), dtype=self.leaf.dtype)
+            return jax.random.wrap_key_data(put(x, self.place), dtype=self.leaf.dtype)
         if piece.axes is not None:
             x = x.transpose(piece.axes)
         if piece.interleaved:
@@ -60,14 +68,14 @@ class Recipe:
             x = adjust(x, piece.scale, piece.offset, piece.rows or len(x), self.leaf.dtype)
         x = as_dtype(x, self.leaf.dtype)
         shape = self.leaf.shape if len(self.pieces) == 1 else (*self.leaf.shape[:-2], -1, self.leaf.shape[-1])
-        return to_device(x if x.shape == shape else x.reshape(shape), device).block_until_ready()
+        return put(x if x.shape == shape else x.reshape(shape), self.place).block_until_ready()
 
     def join(self, parts: Sequence[jax.Array]) -> jax.Array:
-        return parts[0] if len(parts) == 1 else jnp.concatenate(parts, axis=-2).block_until_ready()
+        return parts[0] if len(parts) == 1 else put(jnp.concatenate(parts, axis=-2), self.place).block_until_ready()
 
-    def make(self, tensors: Mapping[str, Any], device: Any) -> jax.Array:
+    def make(self, tensors: Mapping[str, Any]) -> jax.Array:
         """From live arrays. One that is already the leaf is shared."""
-        return self.join([self.cut(piece, tensors[piece.tensor], device) for piece in self.pieces])
+        return self.join([self.cut(piece, tensors[piece.tensor]) for piece in self.pieces])
 
 
 def is_key(x: Any) -> bool:
@@ -76,13 +84,6 @@ def is_key(x: Any) -> bool:
 
 def as_dtype(x: Any, dtype: np.dtype) -> Any:
     return x if x.dtype == dtype and not getattr(x, "weak_type", False) else x.astype(dtype)
-
-
-def to_device(x: Any, device: Any) -> jax.Array:
-    """Always placed alike, so that new weights compile no new step."""
-    x = jax.device_put(x, device)
-    # An explicit mesh stays in the type of an array that has left it.
-    return x if jax.typeof(x).sharding.mesh.empty else x.addressable_data(0)
 
 
 def _adjust_on_host(x: np.ndarray, scale: float, offset: float, rows: int, dtype: np.dtype) -> np.ndarray:

@@ -3,7 +3,8 @@
 import pytest
 
 import transom
-from tests.engine.speculative.scripted import TREE, Scripted, few_shapes
+from tests.engine.shapes import few_shapes
+from tests.engine.speculative.scripted import TREE, Scripted
 from tests.engine.speculative.test_verifier import MIXED, speculating
 from tests.engine.test_paging import pool
 from tests.tiny import GEMMA4, Tiny, params, random_prompts

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import transom
-from tests.engine.speculative.scripted import TREE, Scripted, few_shapes
+from tests.engine.shapes import few_shapes
+from tests.engine.speculative.scripted import TREE, Scripted
 from tests.engine.test_paging import around_launch, fill_free_pages
 from tests.tiny import FAMILIES, GEMMA, Tiny, params, random_prompts
 from transom.engine.step_input import Bucket
@@ -112,3 +113,13 @@ def test_each_family_runs_in_bfloat16(model_type, tmp_path):
     llm = few_shapes(tiny.llm(dtype="bfloat16", page_size=16, kv_cache_memory_bytes=2**24, max_num_batched_tokens=32))
     assert llm.stats()["attention_backend"] == ("mixed" if model_type == "gemma4_text" else "mosaic")
     tiny.check(llm.generate(random_prompts(2, 31, 90), params(40)), atol=0.15)
+
+
+@pytest.mark.gpu
+def test_the_kernels_run_under_shard_map_on_a_mesh_of_one_gpu(tmp_path):
+    sizes = {"head_dim": 64, "intermediate_size": 128} | EVERY_EXPERT["gpt_oss"]
+    tiny = Tiny.write(tmp_path, "gpt_oss", std=0.05, **FAMILIES["gpt_oss"] | sizes)
+    options = {"dtype": "float16", "page_size": 16, "kv_cache_memory_bytes": 2**24, "max_num_batched_tokens": 32}
+    mesh = jax.sharding.Mesh(jax.devices()[:1], ("tensor",))
+    llm = few_shapes(tiny.llm(**options, mesh=mesh, attention_backend="mosaic"))
+    tiny.check(llm.generate(random_prompts(2, 31, 90), params(40)), atol=0.02)

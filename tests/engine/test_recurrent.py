@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import transom
-from tests.engine.speculative.scripted import TREE, Scripted, assert_same_answers, few_shapes
+from tests.engine.shapes import few_shapes
+from tests.engine.speculative.scripted import TREE, Scripted, assert_same_answers
 from tests.engine.speculative.test_verifier import MIXED, speculating
 from tests.engine.test_paging import pool
 from tests.tiny import NEMOTRON, Tiny, params, random_prompts

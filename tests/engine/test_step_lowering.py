@@ -4,6 +4,8 @@ import dataclasses
 import json
 import types
 
+import jax
+import numpy as np
 import pytest
 
 import transom
@@ -26,15 +28,17 @@ pytestmark = pytest.mark.skipif(not has_mosaic(), reason="the Mosaic kernels nee
 def calls(tmp_path, monkeypatch):
     """How often a step calls each of `KERNELS`."""
 
-    def count(fields, *, speculative=None, kv_cache_dtype=None, **shape):
+    def count(fields, *, speculative=None, kv_cache_dtype=None, devices=None, **shape):
         sizes = {"max_model_len": 512, "max_num_seqs": 32, "kv_cache_memory_bytes": 2**25}
         options = {"config": SIZES | fields, "speculative": speculative, "kv_cache_dtype": kv_cache_dtype}
-        runner = LLM(tmp_path, load_format="dummy", dtype="float16", **options, **sizes)._runner
+        mesh = devices and jax.sharding.Mesh(jax.devices("cpu")[:devices], ("x",))
+        runner = LLM(tmp_path, load_format="dummy", dtype="float16", mesh=mesh, **options, **sizes)._runner
         bucket = dataclasses.replace(runner._buckets[-1], **shape)
         monkeypatch.setattr(dispatch, "default_device", lambda: HOPPER)
         guest = proposer_anatomy(*runner.modules) if speculative else None
-        plan = plan_attention(runner.model, HOPPER, kv_cache_dtype=kv_cache_dtype, guest=guest)
-        step = jitted_step(runner._structure, dataclasses.replace(runner._config, attention=plan), bucket)
+        plan = plan_attention(runner.model, HOPPER, kv_cache_dtype=kv_cache_dtype, guest=guest, devices=devices or 1)
+        config = dataclasses.replace(runner._config, attention=plan)
+        step = jitted_step(runner._structure, config, runner._devices, bucket)
         traced = step.trace(runner._weights, *runner._buffers, bucket.pack(None, num_slots=1))
         text = traced.lower(lowering_platforms=("cuda",)).as_text()
         assert "mosaic_gpu" in text
@@ -63,6 +67,23 @@ def test_every_layer_uses_the_mosaic_kernels(calls, model_type, decode_steps, kv
 )
 def test_other_families_use_them_where_they_can(calls, fields, expected):
     assert calls(fields, decode_steps=1) == expected
+
+
+@pytest.mark.parametrize(("devices", "decode_steps"), [(2, 1), (4, 0)])
+def test_a_split_step_uses_them(calls, devices, decode_steps):
+    fields = {"model_type": "gpt_oss", "num_attention_heads": 4, "num_key_value_heads": 2} | EXPERTS
+    assert calls(fields, devices=devices, decode_steps=decode_steps) == [3, 3, 0, 6]
+
+
+@pytest.mark.slow
+def test_generate_uses_them_on_a_mesh_with_a_data_axis(tmp_path, monkeypatch):
+    mesh = jax.make_mesh((2, 2), ("data", "model"), devices=jax.devices("cpu"))
+    config = SIZES | EXPERTS | {"model_type": "gpt_oss", "num_hidden_layers": 1}
+    model = transom.load(tmp_path, config=config, load_format="dummy", dtype="float16", mesh=mesh)
+    monkeypatch.setattr(dispatch, "default_device", lambda: HOPPER)
+    rollout = jax.jit(lambda *args: transom.generate(*args, max_new_tokens=4, temperature=0))
+    text = rollout.trace(model, np.ones((2, 9), int), np.array([9, 2])).lower(lowering_platforms=("cuda",)).as_text()
+    assert [text.count(f"call @{name}") for name in KERNELS] == [2, 2, 0, 4]
 
 
 @pytest.mark.parametrize(("kind", "drafts", "layers"), [("Medusa", True, 3), ("Eagle3", True, 5), ("Eagle3", False, 4)])

@@ -1,6 +1,5 @@
 """Living in a trainer's process: new weights, sleep, memory, and the caller's JAX settings."""
 
-import contextlib
 import gc
 import logging
 import types
@@ -12,6 +11,7 @@ import pytest
 from flax import nnx
 
 import transom
+from tests.engine.shapes import compilations
 from tests.engine.test_cli import MODEL
 from tests.engine.test_paging import pool
 from tests.engine.test_prefixes import assert_clean
@@ -26,22 +26,6 @@ from transom.engine.limits import plan_limits
 @pytest.fixture
 def model(gemma):
     return transom.load(gemma.folder, dtype="float32")
-
-
-@contextlib.contextmanager
-def compilations():
-    """Of every thread, whether or not the disk cache has them."""
-    seen = []
-
-    def note(event, seconds, **details):
-        if event == "/jax/core/compile/jaxpr_to_mlir_module_duration":
-            seen.append(details.get("fun_name"))
-
-    jax.monitoring.register_event_duration_secs_listener(note)
-    try:
-        yield seen
-    finally:
-        jax.monitoring.unregister_event_duration_listener(note)
 
 
 @pytest.mark.parametrize("form", [lambda m: m, nnx.state, lambda m: jax.device_get(nnx.to_pure_dict(nnx.state(m)))])
@@ -133,7 +117,7 @@ def test_sleep_frees_the_pool_and_waking_survives_a_failure(gemma, monkeypatch):
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
 
     with monkeypatch.context() as patch:
-        patch.setattr(programs, "allocate_buffers", full)
+        patch.setattr(programs, "buffer_shapes", full)
         with pytest.raises(MemoryError, match="no room for a KV cache of 1,048,576 bytes"):
             llm.generate(PROMPT, params(4))
     [after] = llm.generate(PROMPT, hot)
@@ -212,10 +196,10 @@ def test_the_dry_run_covers_every_program_and_counts_no_pool(llama, caplog):
         llm = llama.llm(config=llama.reference.config.to_dict() | sizes, load_format="dummy", **options)
     assert ["0.50 GiB of KV cache" in record.message for record in caplog.records if record.name == "transom"] == [True]
     runner = llm._runner
-    kept, workspace = programs.working_bytes(runner.modules, runner._config, runner._device, llm._limits)
+    kept, workspace = programs.working_bytes(runner.modules, runner._config, runner._devices, llm._limits)
     assert kept == sum(leaf.nbytes for leaf in jax.tree.leaves(runner._buffers[1]))
-    compiled = programs.compile_steps(runner.modules, runner._config, llm._limits, runner._device, runner._buckets)
+    compiled = programs.compile_steps(runner.modules, runner._config, llm._limits, runner._devices, runner._buckets)
     scored = np.zeros((2048, 64), np.float32), np.zeros(2048, np.int32)
-    compiled.append(programs.jitted_score(runner._structure).lower(runner._weights, *scored).compile())
+    compiled.append(programs.jitted_score(runner._structure, runner._devices).lower(runner._weights, *scored).compile())
     needs = [each.memory_analysis().temp_size_in_bytes for each in compiled]
     assert max(needs) <= workspace * 1.25 < 2048 * 49152 * 4  # Less than the logits of a whole chunk.

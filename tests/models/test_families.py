@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import transom
-from tests.engine.speculative.scripted import few_shapes
+from tests.engine.shapes import few_shapes
 from tests.tiny import (
     ALTERNATING,
     FAMILIES,

@@ -16,6 +16,7 @@ from flax import nnx, traverse_util
 
 import transom
 from transom.engine import model_source
+from transom.engine.devices import Devices
 from transom.models.orbax_tensors import OrbaxTensors
 from transom.models.weights import parameters
 
@@ -56,8 +57,8 @@ def save(path, tree):
 
 def from_live(tree, model, rename=None):
     """What `update_params` would put in the engine."""
-    shapes = model_source.shapes_of(model)
-    leaves = [make(jax.devices()[0]) for make in model_source.read_weights(tree, shapes, rename)]
+    shapes = Devices(jax.devices()[0]).describe(model)
+    leaves = [make() for make in model_source.read_weights(tree, shapes, rename)]
     return jax.tree.unflatten(jax.tree.structure(model), leaves)
 
 

@@ -7,7 +7,7 @@ import pytest
 from flax import nnx
 
 import transom
-from tests.engine.speculative.scripted import few_shapes
+from tests.engine.shapes import few_shapes
 from tests.tiny import SMALL, params, random_prompts
 from transom.models import CausalLM, Registry
 

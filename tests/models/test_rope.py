@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import transom
-from tests.engine.speculative.scripted import few_shapes
+from tests.engine.shapes import few_shapes
 from tests.models.test_families import TOKENS, assert_dense_parity
 from tests.tiny import Tiny, params, random_prompts
 

@@ -40,14 +40,6 @@ def assert_same_answers(results, expected, atol=1e-4):
                 np.testing.assert_allclose(sorted(ours.values()), sorted(theirs.values()), rtol=0, atol=atol)
 
 
-def few_shapes(llm):
-    """Pads every decoding batch to the widest, so that there are fewer steps to compile."""
-    runner = llm._runner
-    widest = {(bucket.decode_steps, bucket.drafts): bucket for bucket in runner._buckets}
-    runner._buckets = list(widest.values())
-    return llm
-
-
 def recording(proposer):
     """The proposer, and a function that lists each whole text that it was shown with the drafts that it made."""
     seen = []

@@ -9,9 +9,10 @@ import pytest
 import torch
 
 import transom
+from tests.engine.shapes import few_shapes
 from tests.engine.speculative import heads
 from tests.engine.speculative.heads import EAGLE_CONFIG, publish
-from tests.engine.speculative.scripted import few_shapes, recording
+from tests.engine.speculative.scripted import recording
 from tests.tiny import GEMMA, VOCAB, Tiny, params, random_prompts
 
 PROMPT = 6

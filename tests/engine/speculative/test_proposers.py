@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 import transom
-from tests.engine.speculative.scripted import assert_same_answers, few_shapes, recording
+from tests.engine.shapes import few_shapes
+from tests.engine.speculative.scripted import assert_same_answers, recording
 from tests.engine.test_paging import pool
 from tests.tiny import GEMMA, Tiny, params, random_prompts
 from transom.engine.speculative.backoff import Backoff

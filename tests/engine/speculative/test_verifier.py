@@ -10,7 +10,8 @@ import pytest
 
 import transom
 from tests.engine.fake_device import assert_no_page_is_lost
-from tests.engine.speculative.scripted import CHAIN, TREE, Scripted, assert_same_answers, few_shapes
+from tests.engine.shapes import few_shapes
+from tests.engine.speculative.scripted import CHAIN, TREE, Scripted, assert_same_answers
 from tests.engine.test_paging import around_launch, fill_free_pages, pool
 from tests.tiny import VOCAB, params, random_prompts
 from transom.engine import limits, programs
@@ -121,7 +122,7 @@ def test_a_round_updates_the_pool_in_place(gemma):
     expected = plainly(gemma, random_prompts(9), params(9))
     llm = speculating(gemma, Scripted(expected, [4], TREE), 2, kv_cache_memory_bytes=budget)
     runner, bucket = llm._runner, llm._runner._buckets[-1]
-    step = programs.jitted_step(runner._structure, runner._config, bucket)
+    step = programs.jitted_step(runner._structure, runner._config, runner._devices, bucket)
     lowered = step.lower(runner._weights, *runner._buffers, bucket.pack(None, num_slots=4))
     assert bucket.drafts
     assert lowered.compile().memory_analysis().temp_size_in_bytes < pool(llm)[0].nbytes / 2

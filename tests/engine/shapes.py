@@ -1,0 +1,29 @@
+"""What an engine compiles."""
+
+import contextlib
+
+import jax
+
+
+@contextlib.contextmanager
+def compilations():
+    """Of every thread, whether or not the disk cache has them."""
+    seen = []
+
+    def note(event, seconds, **details):
+        if event == "/jax/core/compile/jaxpr_to_mlir_module_duration":
+            seen.append(details.get("fun_name"))
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    try:
+        yield seen
+    finally:
+        jax.monitoring.unregister_event_duration_listener(note)
+
+
+def few_shapes(llm):
+    """Pads every decoding batch to the widest, so that there are fewer steps to compile."""
+    runner = llm._runner
+    widest = {(bucket.decode_steps, bucket.drafts): bucket for bucket in runner._buckets}
+    runner._buckets = list(widest.values())
+    return llm

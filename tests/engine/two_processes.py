@@ -1,0 +1,55 @@
+"""What each process of `test_mesh.py` runs. It has two devices."""
+
+import functools
+import json
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from jax._src.lib import _jax
+from jax.experimental import multihost_utils
+
+import transom
+
+
+def main(address, folder, rank):
+    # Gloo would listen on the address of the host's name.
+    _jax.make_gloo_tcp_collectives = functools.partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")
+    jax.config.update("jax_num_cpu_devices", 2)
+    loopback = {"coordinator_bind_address": address, "cluster_detection_method": "deactivate"}
+    jax.distributed.initialize(address, num_processes=2, process_id=rank, **loopback)
+    from tests.engine.test_mesh import answers, engine, mesh_of  # It looks at the devices.
+
+    mesh, found = mesh_of(data=2, model=2), {}
+    for name in ("experts", "windowed", "dense"):
+        llm = engine(folder / name, mesh=mesh)
+        found[name] = answers(llm)
+
+    unseeded = transom.SamplingParams(max_tokens=4, logprobs=5)
+    found["unseeded"] = answers(llm, unseeded)
+    with pytest.raises(ValueError, match="every process must make the same call"):
+        llm.generate([[1]] * (1 + rank), unseeded, use_tqdm=False)
+    found["after a mismatch"] = answers(llm, unseeded)
+    with pytest.raises(ValueError, match="need a mesh within one process"):
+        llm.submit([1])
+    with pytest.raises(ValueError, match="spans several processes"):
+        llm.save(folder / "copy")
+    with pytest.raises(ValueError, match="with the same model and options"):
+        engine(folder / "dense", mesh=mesh, max_num_seqs=1 + rank)
+
+    draft = transom.DraftModel(folder / "dense")
+    llm = engine(folder / "dense", mesh=mesh, speculative=draft, load_format="dummy")
+    llm.update_params(transom.load(folder / "dense", mesh=mesh))
+    found["speculating"] = answers(llm)
+    assert llm.stats()["accepted_tokens"] > 20
+
+    model = transom.load(folder / "experts", mesh=mesh)
+    out = transom.generate(model, np.arange(10).reshape(2, 5), np.array([5, 3]), max_new_tokens=6, temperature=0)
+    found["in jit"] = multihost_utils.process_allgather(out.logprobs, tiled=True).tolist()
+    (folder / f"{rank}.json").write_text(json.dumps(found))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], Path(sys.argv[2]), int(sys.argv[3]))
