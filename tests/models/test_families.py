@@ -134,7 +134,7 @@ def test_multimodal_gemma_loads_its_text_part(model_type, text, tmp_path):
         "position_embedding_size": 8,
     }
     fields = {"text_config": SIZES | text | {"eos_token_id": 7}, "vision_config": vision, "mm_tokens_per_image": 1}
-    tiny = Tiny.write(tmp_path, model_type, **dict.fromkeys(SIZES, ...), **fields)
+    tiny = Tiny.write(tmp_path, model_type, std=0.1, **dict.fromkeys(SIZES, ...), **fields)
     assert "vision_tower" in (tmp_path / "model.safetensors.index.json").read_text()
     assert_dense_parity(tiny)
     (tmp_path / "generation_config.json").unlink()
