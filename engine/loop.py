@@ -94,7 +94,7 @@ class Loop:
         """What is wrong, if the engine is closed, has failed, or has had work but no step for `patience` seconds."""
         if self._closed:
             return "the engine is closed"
-        if self._thread is not None and (seconds := time.monotonic() - self._progressed) > patience:
+        if self._thread is not None and (seconds := time.perf_counter() - self._progressed) > patience:
             return f"the engine has stalled: no step has finished for {seconds:.0f} seconds"
         return self._failure
 
@@ -128,7 +128,7 @@ class Loop:
 
     def _wake(self) -> None:
         if self._thread is None or not self._thread.is_alive():
-            self._progressed = time.monotonic()
+            self._progressed = time.perf_counter()
             self._thread = threading.Thread(target=self._run, name="transom-engine", daemon=True)
             self._thread.start()
 
@@ -164,7 +164,7 @@ class Loop:
         unread, self._unread = self._unread, self._runner.launch(batch) if batch else None
         if unread:
             samples = unread.read()
-            self._progressed, self._failure = time.monotonic(), None
+            self._progressed, self._failure = time.perf_counter(), None
             if self._scheduler.backoff:
                 self._measure(self._scheduler.backoff, unread, samples)
             self._report(self._scheduler.record(unread.batch, samples))
