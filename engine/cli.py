@@ -44,7 +44,7 @@ from transom.pallas_kernels import dispatch
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # They change how fast answers come and not what they are, so a job may be resumed with other values.
 _TUNING = {"page_size", "max_num_seqs", "max_num_batched_tokens", "kv_cache_memory_bytes", "gpu_memory_utilization"}
-_TUNING |= {"enable_prefix_caching", "attention_backend"}
+_TUNING |= {"enable_prefix_caching", "attention_backend", "tensor_parallel_size"}
 _SERVER_FLAGS: Flags = {
     "host": {"help": f"address to listen on; default: {Settings.host}"},
     "port": {"type": int, "help": f"0 picks a free one; default: {Settings.port}"},

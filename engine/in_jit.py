@@ -1,7 +1,6 @@
 """Generation as a JAX function: the step, block table and kernels of `LLM`, with loops in place of its scheduler."""
 
 import functools
-import math
 import numbers
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -27,7 +26,7 @@ from transom.kvcache import BlockTable
 from transom.kvcache.cache import Cache
 from transom.models import CausalLM
 from transom.models.files import SideFiles
-from transom.models.sharding import mesh_of, on_their_mesh, split_traced, tensor_axes
+from transom.models.sharding import data_axes, mesh_of, on_their_mesh, span, split_traced, tensor_axes
 from transom.pallas_kernels import dispatch
 from transom.pallas_kernels.masks import token_positions
 
@@ -100,7 +99,10 @@ def generate(
     if not isinstance(model, CausalLM):
         raise ValueError(f"model must be a CausalLM, such as one from transom.load, got {type(model).__name__}")
     max_new_tokens = check_int("max_new_tokens", max_new_tokens, 1, 2**30)
-    proposer, mesh = bind_proposer(speculative, model), mesh_of((model, tokens))
+    proposer = bind_proposer(speculative, model)
+    mesh = mesh_of((model, proposer, tokens, lengths, key, temperature, top_k, top_p))
+    if mesh.size > 1:
+        proposer = jax.tree.map(_free_to_move, proposer)
     plan = plan_attention(
         model,
         dispatch.default_device(),
@@ -111,7 +113,7 @@ def generate(
         attention_window=attention_window,
         sink_tokens=sink_tokens,
         guest=proposer_anatomy(model, proposer) if proposer else None,
-        devices=math.prod(mesh.shape[axis] for axis in tensor_axes(mesh)),
+        devices=span(mesh, tensor_axes(mesh)),
     )
     tokens, lengths = _check_prompts(tokens, lengths, model.vocab_size, plan.max_len)
     given: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
@@ -137,6 +139,12 @@ def generate(
 @functools.lru_cache(maxsize=4)
 def _eos_ids(files: SideFiles) -> frozenset[int]:
     return generation_config.eos_token_ids(files, generation_config.open_tokenizer(files))
+
+
+def _free_to_move(x: Any) -> Any:
+    """A draft is read onto one device, and `jax.jit` would not take it from there to a mesh."""
+    bound = isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) and x.committed
+    return np.asarray(x) if bound and len(x.sharding.device_set) == 1 else x
 
 
 def _concrete(value: Any) -> np.ndarray | None:
@@ -173,9 +181,8 @@ def _check_prompts(tokens: Any, lengths: Any, vocab_size: int, max_len: int) -> 
 @functools.partial(jax.jit, static_argnames=("config", "max_new_tokens", "stop_ids"))
 def _generate_on_mesh(model: CausalLM, proposer: Proposer | None, *rows: Any, **options: Any) -> Generation:
     """Each group of devices that holds a whole model takes some of the rows, with its own pool and its own loops."""
-    mesh, batch = mesh_of((model, rows)), len(rows[0])
-    data_axes = tuple(axis for axis in mesh.axis_names if axis not in (*tensor_axes(mesh), *mesh.manual_axes))
-    groups = math.prod(mesh.shape[axis] for axis in data_axes)
+    mesh, batch = mesh_of((model, proposer, rows)), len(rows[0])
+    axes, groups = data_axes(mesh), span(mesh, data_axes(mesh))
 
     def run(modules: Any, rows: Any) -> Generation:
         return _generate(*split_traced(modules), *rows, **options)
@@ -186,15 +193,15 @@ def _generate_on_mesh(model: CausalLM, proposer: Proposer | None, *rows: Any, **
         return jnp.pad(x, [(0, -batch % groups)] + [(0, 0)] * (x.ndim - 1))
 
     def run_groups(modules: Any, rows: Any) -> Generation:
-        by_rows = jax.P(data_axes)
+        by_rows = jax.P(axes)
         # Without the jit, constants would become inputs, and JAX 0.11 crashes on those that are empty.
         each = jax.shard_map(
-            jax.jit(run), in_specs=(jax.P(), by_rows), out_specs=by_rows, axis_names={*data_axes}, check_vma=False
+            jax.jit(run), in_specs=(jax.P(), by_rows), out_specs=by_rows, axis_names={*axes}, check_vma=False
         )
         return jax.tree.map(lambda x: x[:batch], each(modules, jax.tree.map(padded, rows)))
 
-    explicit = tuple(axis for axis in data_axes if axis in mesh.explicit_axes and batch % groups == 0)
-    return on_their_mesh(run_groups if data_axes else run, (model, proposer), rows, out_spec=jax.P(explicit or None))
+    explicit = tuple(axis for axis in axes if axis in mesh.explicit_axes and batch % groups == 0)
+    return on_their_mesh(run_groups if axes else run, (model, proposer), rows, out_spec=jax.P(explicit or None))
 
 
 def _generate(

@@ -166,7 +166,9 @@ class LLM:
             own_layers=self._attention.for_guest is not None,
         )
         if devices.spans_processes:
-            lockstep.check_same_settings(devices, self._layout, self._limits, prefix_caching, processed)
+            lockstep.check_same_engine(
+                devices, shapes, sorted(eos_ids), self._layout, self._limits, prefix_caching, processed
+            )
             seed = lockstep.common_seed(devices, seed)
         self._intake = Intake(
             text_codec,
@@ -243,8 +245,11 @@ class LLM:
     def score(self, prompts: Prompt | Sequence[Prompt], *, use_tqdm: bool = True) -> list[list[float]]:
         """For each prompt, the model's log-probability of every token after the first."""
         intake = self._intake
-        jobs = _each(as_prompt_list(prompts), "prompt", lambda _, prompt: intake.scoring(intake.read_prompt(prompt)))
-        return self._run(jobs, "Scoring", "prompt", use_tqdm)
+
+        def make() -> list[Job]:
+            return _each(as_prompt_list(prompts), "prompt", lambda _, each: intake.scoring(intake.read_prompt(each)))
+
+        return self._run(make, "Scoring", "prompt", use_tqdm)
 
     def beam_search(
         self,
@@ -259,14 +264,18 @@ class LLM:
         """Each result has `beam_width` outputs, best first by log-probability over `length ** length_penalty`."""
         if self._limits.rounds:
             raise ValueError("beam search does not work with speculation: use an LLM without speculative=")
-        intake, params = self._intake, SamplingParams(max_tokens=max_tokens, ignore_eos=ignore_eos)
-        settings = intake.check_beam_settings(beam_width, length_penalty)
-        jobs = _each(
-            as_prompt_list(prompts),
-            "prompt",
-            lambda _, prompt: intake.beam_search(intake.read_prompt(prompt), params, *settings),
-        )
-        return self._run(jobs, "Searching", "prompt", use_tqdm)
+        intake = self._intake
+
+        def make() -> list[Job]:
+            params = SamplingParams(max_tokens=max_tokens, ignore_eos=ignore_eos)
+            settings = intake.check_beam_settings(beam_width, length_penalty)
+            return _each(
+                as_prompt_list(prompts),
+                "prompt",
+                lambda _, prompt: intake.beam_search(intake.read_prompt(prompt), params, *settings),
+            )
+
+        return self._run(make, "Searching", "prompt", use_tqdm, beam_width, length_penalty)
 
     def update_params(self, model_or_state: Any, *, rename: Rename | None = None) -> None:
         """Takes new weights from a model, its `nnx.state`, or nested dicts with the same paths.
@@ -335,12 +344,14 @@ class LLM:
     def _complete(
         self, items: Sequence[Any], read: Callable[[Any], Any], noun: str, sampling_params: Params, use_tqdm: bool
     ) -> list[RequestOutput]:
-        given = self.get_default_sampling_params() if sampling_params is None else sampling_params
-        params = given if isinstance(given, Sequence) else [given] * len(items)
-        if len(params) != len(items) or not all(isinstance(each, SamplingParams) for each in params):
-            raise ValueError(f"sampling_params must be one SamplingParams, or one for each of {len(items)} {noun}s")
-        jobs = _each(items, noun, lambda index, item: self._intake.completion(read(item), params[index]))
-        return self._run(jobs, "Generating", noun, use_tqdm)
+        def make() -> list[Job]:
+            given = self.get_default_sampling_params() if sampling_params is None else sampling_params
+            params = given if isinstance(given, Sequence) else [given] * len(items)
+            if len(params) != len(items) or not all(isinstance(each, SamplingParams) for each in params):
+                raise ValueError(f"sampling_params must be one SamplingParams, or one for each of {len(items)} {noun}s")
+            return _each(items, noun, lambda index, item: self._intake.completion(read(item), params[index]))
+
+        return self._run(make, "Generating", noun, use_tqdm)
 
     def _one_job(self, make: Callable[..., Any], given: Any, params: SamplingParams | None) -> Any:
         if self._devices.spans_processes:
@@ -353,10 +364,15 @@ class LLM:
         except ValueError as error:
             raise ValueError(f"prompt: {error}") from None
 
-    def _run(self, jobs: list[Job], action: str, noun: str, use_tqdm: bool) -> list[Any]:
+    def _run(
+        self, make: Callable[[], list[Job]], action: str, noun: str, use_tqdm: bool, *settings: object
+    ) -> list[Any]:
+        """`settings` are any that the jobs' requests do not show."""
         self._loop.check_may_wait()
-        if self._devices.spans_processes:  # Also, the last call's final step ends first in every process.
-            self._loop.run_alone(lambda: lockstep.check_same_jobs(self._devices, jobs, self._intake))
+        if self._devices.spans_processes:  # Alone, so that the last call's final step ends first in every process.
+            jobs = self._loop.run_alone(lambda: lockstep.same_jobs(self._devices, make, self._intake, *settings))
+        else:
+            jobs = make()
         futures = [job.future for job in jobs]
         try:
             self._loop.submit(jobs)

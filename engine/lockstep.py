@@ -2,11 +2,14 @@
 
 import hashlib
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable
 
 from transom.engine.devices import Devices
 from transom.engine.intake import Intake
 from transom.engine.jobs import Job
+from transom.engine.programs import Modules
+from transom.models.files import CONFIG
+from transom.models.weights import parameters
 
 
 def common_seed(devices: Devices, seed: int | None) -> int:
@@ -14,17 +17,30 @@ def common_seed(devices: Devices, seed: int | None) -> int:
     return int(devices.exchange([secrets.randbits(63) if seed is None else seed])[0, 0])
 
 
-def check_same_settings(devices: Devices, *settings: object) -> None:
-    if not _agree(devices, settings):
+def check_same_engine(devices: Devices, modules: Modules, *settings: object) -> None:
+    model, proposer = modules
+    leaves = [(name, leaf.shape, str(leaf.dtype)) for name, leaf in parameters(modules).items()]
+    drafts = proposer and (type(proposer).__name__, proposer.parents)
+    if not _agree(devices, [model.side_files.get(CONFIG), leaves, drafts, settings]):
         raise ValueError("every process must create its LLM with the same model and options")
 
 
-def check_same_jobs(devices: Devices, jobs: Sequence[Job], intake: Intake) -> None:
+def same_jobs(devices: Devices, make: Callable[[], list[Job]], intake: Intake, *settings: object) -> list[Job]:
     """Different work would leave the devices waiting for each other, or mix their answers."""
-    requests = [(each.tokens, each.targets, each.params, each.key) for job in jobs for each in job.requests]
-    if not _agree(devices, [[type(job).__name__ for job in jobs], requests]):
-        intake.reseed(common_seed(devices, None))  # Each has drawn keys for its own requests.
-        raise ValueError("every process must make the same call, with the same prompts and sampling parameters")
+    refusal, jobs = None, []
+    try:
+        jobs = make()
+    except Exception as error:  # The other processes must hear of it.
+        refusal = error
+    requests = [
+        (type(job).__name__, r.tokens, r.targets, r.params, r.key, r.max_len, r.num_top, sorted(r.stop_ids))
+        for job in jobs
+        for r in job.requests
+    ]
+    if _agree(devices, [refusal is None, requests, settings]) and refusal is None:
+        return jobs
+    intake.reseed(common_seed(devices, None))  # Each may have drawn other keys.
+    raise refusal or ValueError("every process must make the same call, with the same prompts and sampling parameters")
 
 
 def _agree(devices: Devices, value: object) -> bool:

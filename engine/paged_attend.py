@@ -12,6 +12,7 @@ from transom.engine.step_input import StepInput
 from transom.kvcache import rotate_and_write, write_pages
 from transom.kvcache.cache import Cache
 from transom.models.attend import Attend, AttentionCall
+from transom.models.sharding import gathered
 from transom.pallas_kernels import paged_attention
 from transom.pallas_kernels.mamba import Mamba, Runs
 from transom.pallas_kernels.masks import depth_positions, token_positions, tree_skips
@@ -62,6 +63,9 @@ class PagedAttend(Attend):
         runs = self._runs()._replace(counts=counts, slots=jnp.where(counts > 0, self._inputs.slots, 0))
         for index, mamba in (self._pending or {}).items():
             self._cache.states[index], _ = mamba.over_runs(self._cache.states[index], runs, self._longest)
+
+    def _in_whole_heads(self, product: jax.Array, heads: int) -> jax.Array:
+        return gathered(product) if heads % self._plan.devices else product
 
     def _attend(self, call: AttentionCall) -> jax.Array:
         plan, inputs, spec = self._plan, self._inputs, call.spec

@@ -18,7 +18,7 @@ from transom.engine.step import DecodeState, StepConfig
 from transom.engine.step_input import Bucket
 from transom.kvcache.cache import Cache
 from transom.models import CausalLM
-from transom.models.sharding import made_as, zeros
+from transom.models.sharding import zeros_as
 
 logger = logging.getLogger("transom")
 
@@ -185,7 +185,7 @@ class Runner:
     def _allocate(self) -> tuple[Cache, DecodeState]:
         try:
             shapes = programs.buffer_shapes(self._shapes, self._config, self._limits, self._devices)
-            return jax.block_until_ready(jax.tree.map(lambda leaf: made_as(leaf, zeros, None), shapes))
+            return jax.block_until_ready(jax.tree.map(zeros_as, shapes))
         except (jax.errors.JaxRuntimeError, ValueError) as error:
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise

@@ -123,6 +123,10 @@ class Attend(abc.ABC):
             raise ValueError(f"shares={layer} is not an earlier call with k and v, and this head size and window")
         return spec
 
+    def _in_whole_heads(self, product: jax.Array, heads: int) -> jax.Array:
+        """A projection's result, placed so that no device has only part of one of its `heads`."""
+        return product
+
     def _recur(self, mamba: Mamba) -> jax.Array:
         """A Mamba-2 layer's convolution and scan: `[tokens, heads * head_dim]` float32."""
         self._recurrent.append(mamba.spec)

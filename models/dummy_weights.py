@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from transom.models.config import Config
-from transom.models.sharding import made_as, zeros
+from transom.models.sharding import made_as, zeros_as
 from transom.models.weights import DTYPES, FLOAT32, parameters
 
 
@@ -25,6 +25,6 @@ class DummyWeights:
         return {
             name: made_as(leaf, _draw, (seed, float(leaf.ndim == 1 and not name.endswith("bias"))))
             if jnp.issubdtype(leaf.dtype, jnp.floating)
-            else made_as(leaf, zeros, None)
+            else zeros_as(leaf)
             for seed, (name, leaf) in enumerate(parameters(model).items())
         }

@@ -11,7 +11,7 @@ from jax import lax
 
 from transom.models.config import Config
 from transom.models.layers import Activation, Linear, matmul, parameter
-from transom.models.sharding import on_each_device, splitting
+from transom.models.sharding import data_axes, on_each_device, span, splitting
 from transom.pallas_kernels.grouped_matmul import Grouping, grouped_matmul
 
 
@@ -77,9 +77,11 @@ class _Experts(nnx.Module):
             results = own.down_proj(own.inner(grouping.gather(x), grouping), grouping)
             return (grouping.scatter(results) * shares[..., None]).sum(axis=1)[None]
 
-        split, whole = jax.P(axes) if parts > 1 else jax.P(), jax.P()
+        mesh, by_expert = jax.sharding.get_abstract_mesh(), axes if parts > 1 else None
+        by_token = None if len(x) % span(mesh, data_axes(mesh)) else data_axes(mesh) or None
+        specs = [jax.P(by_expert)] * 2 + [jax.P(by_token)] * 3
         firsts = np.arange(0, count, count // parts, dtype=np.int32)
-        sums = on_each_device(run, (split, split, whole, whole, whole), split)(self, firsts, x, chosen, shares)
+        sums = on_each_device(run, tuple(specs), jax.P(by_expert, by_token))(self, firsts, x, chosen, shares)
         return sums.sum(axis=0).astype(x.dtype)
 
 

@@ -39,7 +39,8 @@ class Gemma4Attention(nnx.Module):
         self.k_norm = norm(spec.head_dim) if spec.shares is None else None
 
     def __call__(self, x: jax.Array, attend: Attend) -> jax.Array:
-        qkv, group = getattr(self, f"{self.parts}_proj")(x), self.spec.heads // self.spec.kv_heads
+        qkv = attend._in_whole_heads(getattr(self, f"{self.parts}_proj")(x), self.spec.kv_heads)
+        group = self.spec.heads // self.spec.kv_heads
         q = self.q_norm(qkv[:, :, :group].reshape(len(x), self.spec.heads, -1))
         kv = []
         if self.k_norm is not None:

@@ -14,7 +14,7 @@ from jax import lax
 
 from transom.models.attend import Attend, AttentionSpec
 from transom.models.config import Config
-from transom.models.sharding import gathered, splitting
+from transom.models.sharding import splitting
 
 Activation = Callable[[jax.Array], jax.Array]
 _TANH_GELU = functools.partial(jax.nn.gelu, approximate=True)
@@ -60,11 +60,9 @@ class Linear(nnx.Module):
         self.bias = parameter(out_shape, dtype) if bias else None
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        weight, (axes, devices) = self.weight[...], splitting()
-        if axes:  # To flatten a weight that is split along a later axis, XLA would gather it.
+        weight = self.weight[...]
+        if splitting()[0]:  # To flatten a weight that is split along a later axis, XLA would gather it.
             y = matmul("ti,i...->t...", x, weight, x.dtype)
-            if weight.ndim == 4 and weight.shape[1] % devices:  # With too few KV heads, each head is in parts.
-                y = gathered(y)
         else:
             y = matmul("ti,io->to", x, weight.reshape(len(weight), -1), x.dtype).reshape(len(x), *weight.shape[1:])
         return y if self.bias is None else y + self.bias[None]
@@ -137,7 +135,7 @@ class Attention(nnx.Module):
         self.sinks = parameter((spec.heads,), dtype) if sinks else None
 
     def __call__(self, x: jax.Array, attend: Attend) -> jax.Array:
-        qkv = self.qkv_proj(x)
+        qkv = attend._in_whole_heads(self.qkv_proj(x), self.spec.kv_heads)
         q, k, v = qkv[:, :, :-2].reshape(len(x), self.spec.heads, -1), qkv[:, :, -2], qkv[:, :, -1]
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)

@@ -15,7 +15,6 @@ from transom.models.config import Config
 from transom.models.decoder import Decoder
 from transom.models.experts import PlainExperts, Router, expert_counts
 from transom.models.layers import MLP, Attention, Linear, RMSNorm, normalize, parameter, read_activation
-from transom.models.sharding import gathered
 from transom.models.tensor_names import TensorNames
 from transom.models.weights import FLOAT32, Float32Param
 from transom.pallas_kernels.mamba import Mamba, MambaSpec
@@ -57,7 +56,8 @@ class MambaMixer(nnx.Module):
 
     def __call__(self, x: jax.Array, attend: Attend) -> jax.Array:
         spec, bias = self.spec, self.conv1d.bias
-        gate, inputs, steps = jnp.split(gathered(self.in_proj(x)), [spec.inner, spec.inner + spec.channels], axis=1)
+        projected = attend._in_whole_heads(self.in_proj(x), 1)
+        gate, inputs, steps = jnp.split(projected, [spec.inner, spec.inner + spec.channels], axis=1)
         mamba = Mamba(
             spec=spec,
             inputs=inputs,

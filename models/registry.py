@@ -72,6 +72,7 @@ def build_model(files: SideFiles, dtype: np.dtype, registry: Registry | None = N
         raise quantization.error("quant_method", "cannot be read: of quantised checkpoints, only gpt-oss's MXFP4 can")
     if model_type in registry._added:
         model = jax.eval_shape(functools.partial(_build_own, registry._added[model_type], files.json(CONFIG), dtype))
+        model = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), model)  # Without the caller's mesh.
     else:
         model = FAMILIES[model_type](config, dtype)
     model.side_files = files

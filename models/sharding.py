@@ -1,6 +1,6 @@
 """How a model is split over a mesh. Leaves get their shardings here, and XLA derives the activations' from those.
 
-While a pass is traced, the automatic axes of JAX's current mesh are those that split it.
+While a pass is traced, the tensor axes of JAX's current mesh are those that split it.
 """
 
 import functools
@@ -36,16 +36,23 @@ def automatic(mesh: Mesh) -> Mesh:
 
 
 def tensor_axes(mesh: Mesh | AbstractMesh) -> Axes:
-    """Of a user's mesh. The others are for data."""
     names = [name for name in mesh.axis_names if name not in mesh.manual_axes]
     named = [name for name in names if name in _TENSOR_NAMES]
     return tuple(named or [name for name in names[-1:] if name not in _DATA_NAMES])
 
 
+def data_axes(mesh: Mesh | AbstractMesh) -> Axes:
+    return tuple(axis for axis in mesh.axis_names if axis not in (*tensor_axes(mesh), *mesh.manual_axes))
+
+
+def span(mesh: Mesh | AbstractMesh, axes: Axes) -> int:
+    return math.prod(mesh.shape[axis] for axis in axes)
+
+
 def splitting() -> tuple[Axes, int]:
     """The axes that split the pass being traced, and how many devices they span."""
     mesh = jax.sharding.get_abstract_mesh()
-    return mesh.auto_axes, math.prod(mesh.shape[axis] for axis in mesh.auto_axes)
+    return tensor_axes(mesh), span(mesh, tensor_axes(mesh))
 
 
 def leaf_spec(name: str, shape: tuple[int, ...], axes: Axes, count: int) -> PartitionSpec:
@@ -69,7 +76,7 @@ def _cut(shape: tuple[int, ...], suitable: Any, axes: Axes, count: int) -> Parti
 
 def split_shapes(module: Result, mesh: Mesh, axes: Axes) -> Result:
     """A copy that holds each leaf's shape, dtype and sharding."""
-    count = math.prod(mesh.shape[axis] for axis in axes)
+    count = span(mesh, axes)
 
     def describe(path: Any, x: Any) -> jax.ShapeDtypeStruct:
         sharding = NamedSharding(mesh, leaf_spec(leaf_name(path), x.shape, axes, count))
@@ -98,7 +105,7 @@ def gathered(x: jax.Array) -> jax.Array:
 
 def on_each_device(run: Callable[..., Result], in_specs: Any, out_specs: Any) -> Callable[..., Result]:
     """Within a trace. `run` sees one device's share of its arguments, as a Pallas kernel must."""
-    axes, _ = splitting()
+    axes = jax.sharding.get_abstract_mesh().auto_axes
     if not axes:
         return run
     return jax.shard_map(run, in_specs=in_specs, out_specs=out_specs, axis_names=set(axes), check_vma=False)
@@ -132,8 +139,11 @@ def passing_place(shape: tuple[int, ...], place: Any) -> Any:
 
 def put(x: Any, place: Any) -> jax.Array:
     """On a device, or with a sharding. Always placed alike, so that new weights compile no new step."""
+    elsewhere = isinstance(x, jax.Array) and not x.is_fully_addressable
+    if elsewhere and getattr(place, "is_fully_addressable", True):
+        x = jax.device_put(x, x.sharding.update(spec=PartitionSpec())).addressable_data(0)
     if isinstance(place, NamedSharding):
-        if place.is_fully_addressable or (isinstance(x, jax.Array) and not x.is_fully_addressable):
+        if place.is_fully_addressable or elsewhere:
             return jax.device_put(x, place)
         # `device_put` would send every process's copy to all the others, to compare them.
         if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
@@ -149,9 +159,13 @@ def made_as(leaf: jax.ShapeDtypeStruct, make: Callable[[Any, tuple[int, ...]], j
     return _maker(make, leaf.shape, leaf.dtype, leaf.sharding)(inputs)
 
 
-def zeros(_: None, shape: tuple[int, ...]) -> jax.Array:
-    """For `made_as`."""
-    return jnp.zeros(shape, jnp.int32)
+def zeros_as(leaf: jax.ShapeDtypeStruct) -> jax.Array:
+    return _zeros_maker(leaf.sharding)(leaf.shape, leaf.dtype)
+
+
+@functools.lru_cache(maxsize=64)
+def _zeros_maker(sharding: Any) -> Any:
+    return jax.jit(jnp.zeros, static_argnums=(0, 1), out_shardings=sharding)
 
 
 @functools.lru_cache(maxsize=256)

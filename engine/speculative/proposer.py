@@ -22,6 +22,7 @@ from transom.models.anatomy import Anatomy, trace
 from transom.models.attend import Attend
 from transom.models.causal_lm import CausalLM, anatomy
 from transom.models.decoder import Decoder
+from transom.models.sharding import gathered
 from transom.models.weights import with_dtype
 from transom.pallas_kernels.dispatch import default_device
 
@@ -50,7 +51,8 @@ class DraftContext:
         inputs, lengths = self._inputs, self.lengths + depth - 1
         settings = Settings._make(inputs.settings)._replace(reports_top=jnp.zeros_like(inputs.settings[0]))
         adjust = self._adjustments and self._adjustments.applied_to(inputs.slots, lengths, settings)
-        return sample(logits.astype(jnp.float32), settings, inputs.keys, lengths, adjust=adjust, rough=True).tokens
+        logits = gathered(logits.astype(jnp.float32))
+        return sample(logits, settings, inputs.keys, lengths, adjust=adjust, rough=True).tokens
 
     def _continue(
         self,

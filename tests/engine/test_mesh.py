@@ -143,9 +143,14 @@ def test_speculation_on_a_mesh(kind, count, tmp_path):
     # Random heads guess right only among few tokens.
     params = transom.SamplingParams(max_tokens=14, seed=0, logprobs=5, logit_bias=dict.fromkeys(range(3), 30))
     proposer = (NarrowMedusa if kind == "Medusa" else getattr(transom, kind))(**source, back_off=False)
-    llm = engine(model, mesh=mesh_of(x=count), speculative=proposer)
+    llm = engine(model, mesh=mesh_of(x=count), speculative=proposer, max_num_batched_tokens=64)
     assert_close(answers(llm, params), answers(engine(model), params))
     assert llm.stats()["accepted_tokens"] > 5
+    runner = llm._runner
+    [rounds] = programs.compile_steps(
+        runner.modules, runner._config, llm._limits, runner._devices, runner._buckets[-1:]
+    )
+    assert not re.search(r"= s32\S* all-", rounds.as_text())  # Every device samples by itself.
 
 
 @pytest.mark.slow
@@ -187,7 +192,8 @@ def test_generate_takes_a_model_as_a_trainer_has_sharded_it(name, kind, sizes, s
         return transom.generate(model, tokens, lengths, key=jax.random.key(0), **options), model(tokens)
 
     expected = jax.jit(rollout)(model, tokens)
-    proposer = speculative and (transom.NGram() if speculative == "NGram" else transom.DraftModel(model))
+    draft = jax.device_put(model, jax.devices()[0])  # As it comes from an orbax folder.
+    proposer = speculative and (transom.NGram() if speculative == "NGram" else transom.DraftModel(draft))
     specs = jax.P(tuple(sizes)), jax.P()
     sharded = jax.tree.map(lambda x: jax.device_put(x, jax.NamedSharding(mesh, specs[len(x) % 4 > 0])), model)
     jax.tree.map(assert_close, rollout(sharded, tokens, proposer), expected)
@@ -208,6 +214,22 @@ def test_a_model_on_a_mesh_has_the_same_gradient(kind, tmp_path):
     with jax.set_mesh(mesh := mesh_of(kind, data=2, model=2)):
         ours = parameters(gradient(transom.load(tmp_path / "saved", mesh=mesh)))
     jax.tree.map(assert_close, ours, expected)
+
+
+@pytest.mark.parametrize(("name", "axis"), [("dense", "x"), ("experts", "data")])
+def test_a_trainers_dense_pass_keeps_its_batch_split(name, axis, tmp_path):
+    model, mesh = random_model(name, tmp_path, num_hidden_layers=1), mesh_of(**{axis: 4})
+    with jax.set_mesh(mesh):
+        arguments = jax.device_put((model, np.zeros((8, 5), np.int32)), (jax.P(), jax.P(axis)))
+        shapes = exchanged_shapes(jax.jit(lambda model, tokens: model(tokens)).lower(*arguments).compile())
+    assert all(shape == [8 * 5, 8] for shape in shapes)  # XLA gathers a router's scores for `top_k`.
+
+
+def test_generate_finds_the_mesh_of_any_argument(tmp_path):
+    model = random_model("dense", tmp_path, num_hidden_layers=1)
+    lengths = jax.device_put(np.array([2, 1]), jax.NamedSharding(mesh_of(x=2), jax.P()))
+    rollout = jax.jit(lambda *args: transom.generate(*args, max_new_tokens=2, temperature=0))
+    assert "shard_map" in str(rollout.trace(model, np.ones((2, 2), int), lengths).jaxpr)
 
 
 @pytest.mark.parametrize("layout", ["safetensors", "orbax"])

@@ -20,7 +20,7 @@ def main(address, folder, rank):
     jax.config.update("jax_num_cpu_devices", 2)
     loopback = {"coordinator_bind_address": address, "cluster_detection_method": "deactivate"}
     jax.distributed.initialize(address, num_processes=2, process_id=rank, **loopback)
-    from tests.engine.test_mesh import answers, engine, mesh_of  # It looks at the devices.
+    from tests.engine.test_mesh import SIZES, answers, engine, mesh_of  # It looks at the devices.
 
     mesh, found = mesh_of(data=2, model=2), {}
     for name in ("experts", "windowed", "dense"):
@@ -31,13 +31,17 @@ def main(address, folder, rank):
     found["unseeded"] = answers(llm, unseeded)
     with pytest.raises(ValueError, match="every process must make the same call"):
         llm.generate([[1]] * (1 + rank), unseeded, use_tqdm=False)
+    with pytest.raises(ValueError, match="it is too long" if rank else "every process must make the same call"):
+        llm.generate([1] * (1 + 99 * rank), unseeded, use_tqdm=False)
+    with pytest.raises(ValueError, match="every process must make the same call"):
+        llm.beam_search([1], 2 + rank, 3, use_tqdm=False)
     found["after a mismatch"] = answers(llm, unseeded)
     with pytest.raises(ValueError, match="need a mesh within one process"):
         llm.submit([1])
     with pytest.raises(ValueError, match="spans several processes"):
         llm.save(folder / "copy")
     with pytest.raises(ValueError, match="with the same model and options"):
-        engine(folder / "dense", mesh=mesh, max_num_seqs=1 + rank)
+        engine(folder / "dense", mesh=mesh, config=SIZES | {"model_type": "llama", "rope_theta": 100 + rank})
 
     draft = transom.DraftModel(folder / "dense")
     llm = engine(folder / "dense", mesh=mesh, speculative=draft, load_format="dummy")
@@ -46,6 +50,9 @@ def main(address, folder, rank):
     assert llm.stats()["accepted_tokens"] > 20
 
     model = transom.load(folder / "experts", mesh=mesh)
+    own = engine(folder / "experts", load_format="dummy")  # On one device of this process.
+    own.update_params(model)
+    jax.tree.map(np.testing.assert_array_equal, own._runner._weights, jax.tree.leaves(transom.load(folder / "experts")))
     out = transom.generate(model, np.arange(10).reshape(2, 5), np.array([5, 3]), max_new_tokens=6, temperature=0)
     found["in jit"] = multihost_utils.process_allgather(out.logprobs, tiled=True).tolist()
     (folder / f"{rank}.json").write_text(json.dumps(found))

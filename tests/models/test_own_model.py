@@ -63,7 +63,8 @@ def test_it_saves_loads_and_updates(tmp_path):
     llm = transom.LLM(tmp_path, config=CONFIG, registry=registry, load_format="dummy", **SMALL)
     llm.update_params(nnx.state(loaded))
     llm.save(tmp_path / "again")
-    again = transom.load(tmp_path / "again", registry=registry)
+    with jax.set_mesh(jax.make_mesh((1,), ("x",), (jax.sharding.AxisType.Explicit,), devices=jax.devices()[:1])):
+        again = transom.load(tmp_path / "again", registry=registry)
     np.testing.assert_array_equal(again.embed.embedding[...], model.embed.embedding[...])
 
 
