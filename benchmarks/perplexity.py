@@ -1,4 +1,4 @@
-"""Measures what 8-bit pages and a short window cost in perplexity, on the first tokens of a text file."""
+"""Measures what 8-bit pages, FP8 weights and a short window cost in perplexity, on the first tokens of a text file."""
 
 import argparse
 import math
@@ -11,6 +11,8 @@ SETTINGS = {
     "bfloat16 pages": {},
     "FP8 pages": {"kv_cache_dtype": "fp8"},
     "INT8 pages": {"kv_cache_dtype": "int8"},
+    "FP8 weights": {"quantization": "fp8"},
+    "FP8 weights and pages": {"quantization": "fp8", "kv_cache_dtype": "fp8"},
     "window 256, 4 sink tokens": {"attention_window": 256, "sink_tokens": 4},
     "window 256, no sinks": {"attention_window": 256},
 }
@@ -21,10 +23,11 @@ def main() -> None:
     parser.add_argument("text", type=Path, help="UTF-8 prose; line breaks and runs of spaces become one space")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--tokens", type=int, default=4000)
+    parser.add_argument("--dtype", help="default: float32 on a CPU, 16 bits on a GPU")
     args = parser.parse_args()
     text = " ".join(args.text.read_text("utf-8-sig").split())
-    model, baseline = transom.load(args.model), None
-    print("| Cache | Perplexity | Against the first |\n|---|---|---|")
+    model, baseline = transom.load(args.model, dtype=args.dtype), None
+    print("| Setting | Perplexity | Against the first |\n|---|---|---|")
     for name, options in SETTINGS.items():
         with transom.LLM(model, max_model_len=args.tokens, **{"kv_cache_dtype": "bfloat16"} | options) as llm:
             tokens = llm.get_tokenizer().encode(text)[: args.tokens]

@@ -28,6 +28,7 @@ from transom.engine.cli_flags import (
     SAMPLING_FLAGS,
     SIZE_FLAGS,
     SPECULATIVE_FLAGS,
+    WEIGHT_FLAGS,
     Flags,
     Parser,
     engine_options,
@@ -169,7 +170,7 @@ def _convert(args: argparse.Namespace) -> None:
     check_destination(args.dest, overwrite=args.overwrite)
     checkpoint = Checkpoint.open(args.source, **given(args, LOAD_FLAGS))
     with jax.default_device(dispatch.host_device()):  # The model need not fit the GPU.
-        model = checkpoint.fill(checkpoint.build(args.dtype or checkpoint.weights.dtype))
+        model = checkpoint.fill(checkpoint.build(args.dtype or checkpoint.weights.dtype, **given(args, WEIGHT_FLAGS)))
     transom.save(model, args.dest, overwrite=args.overwrite)
     print(f"Saved {args.dest} in {dtype_of(model)}", file=sys.stderr)
 
@@ -209,7 +210,7 @@ def _parser() -> Parser:
     convert.add_argument("dest", help="folder to create")
     convert.add_argument("--dtype", choices=DTYPES, help="default: as the source stores it")
     convert.add_argument("--overwrite", action="store_true", help="replace an earlier Transom checkpoint")
-    convert.add_flags("loading", LOAD_FLAGS)
+    convert.add_flags("loading", LOAD_FLAGS | WEIGHT_FLAGS)
 
     info = commands.add_parser("info", help="show versions, devices and the attention backend")
     info.set_defaults(run=cli_attention.info)

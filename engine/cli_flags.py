@@ -14,6 +14,7 @@ from transom.engine.speculative.medusa import Medusa
 from transom.engine.speculative.ngram import NGram
 from transom.engine.speculative.proposer import MAX_DRAFTS, Proposer
 from transom.models.loading import LOAD_FORMATS
+from transom.models.quantization import QUANTIZATIONS
 from transom.models.weights import DTYPES
 from transom.pallas_kernels.dispatch import BACKENDS
 
@@ -47,7 +48,8 @@ SIZE_FLAGS: Flags = {
     "max_num_seqs": {"type": int, "help": "most sequences that run at once"},
     "max_num_batched_tokens": {"type": int, "help": "most tokens in a step"},
 }
-ENGINE_FLAGS: Flags = MODEL_FLAGS | ATTENTION_FLAGS | SIZE_FLAGS
+WEIGHT_FLAGS: Flags = {"quantization": {"choices": QUANTIZATIONS, "help": "round the layers' matrices at load"}}
+ENGINE_FLAGS: Flags = MODEL_FLAGS | WEIGHT_FLAGS | ATTENTION_FLAGS | SIZE_FLAGS
 ENGINE_FLAGS |= {
     "tokenizer": {"help": "hub id or folder whose tokenizer replaces the model's"},
     "tensor_parallel_size": {"type": int, "help": "split the model over this many devices"},

@@ -52,6 +52,7 @@ class LLM:
         config: As for `transom.load`.
         revision: As for `transom.load`.
         dtype: As for `transom.load`. A loaded model keeps its own by default.
+        quantization: As for `transom.load`. It also applies to a loaded model, and then to `update_params`.
         kv_cache_dtype: `"float32"`, `"bfloat16"`, `"float16"`, `"fp8"` or `"int8"`. Defaults to `dtype`.
         page_size: Tokens per page.
         max_model_len: Most tokens in a prompt and its answer together. Defaults to the model's
@@ -86,6 +87,7 @@ class LLM:
         config: ConfigSource | None = None,
         revision: str | None = None,
         dtype: str | None = None,
+        quantization: str | None = None,
         kv_cache_dtype: str | None = None,
         page_size: int = 64,
         max_model_len: int | None = None,
@@ -116,6 +118,7 @@ class LLM:
             config=config,
             revision=revision,
             dtype=dtype,
+            quantization=quantization,
             load_format=load_format,
             registry=registry,
             rename=rename,
@@ -281,14 +284,14 @@ class LLM:
         """Takes new weights from a model, its `nnx.state`, or nested dicts with the same paths.
 
         The state of a Gemma, MaxText or Tunix trainer will also do, and `rename` is as for `transom.load`.
-        It waits for earlier requests, casts to the engine's dtype on the device, and drops the cached
-        prefixes. Buffers of that dtype are shared and never donated. A refused update changes nothing.
+        It waits for earlier requests, casts or quantises on the device, and drops the cached
+        prefixes. Buffers of the engine's dtype are shared and never donated. A refused update changes nothing.
         """
-        leaves = model_source.read_weights(model_or_state, self._shapes, rename)
+        arrays = model_source.read_weights(model_or_state, self._shapes, rename)
 
         def update() -> None:
             self._scheduler.pool.forget_prefixes()
-            self._runner.set_weights(leaves)
+            self._runner.set_weights(arrays)
 
         self._loop.run_alone(update)
 

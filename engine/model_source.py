@@ -1,9 +1,8 @@
 """The model that an `LLM` is given, and what follows from its shapes alone."""
 
 import dataclasses
-import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, cast
 
 import jax
@@ -19,9 +18,10 @@ from transom.models.foreign.plan import plan
 from transom.models.foreign.renaming import Rename, check_rename
 from transom.models.hub import Source
 from transom.models.loading import Checkpoint, ConfigSource, read_side_files
+from transom.models.quantization import check_quantization, in_fp8, quantized_shapes, quantizing, scaled_among
 from transom.models.registry import Registry
 from transom.models.sharding import check_mesh, put
-from transom.models.weights import parameters, parse_dtype, with_dtype
+from transom.models.weights import filled, parameters, parse_dtype, with_dtype
 from transom.pallas_kernels import dispatch
 
 
@@ -45,25 +45,27 @@ def open_model(
     config: ConfigSource | None,
     revision: str | None,
     dtype: str | None,
+    quantization: str | None,
     load_format: str,
     registry: Registry | None,
     rename: Rename | None,
     mesh: Mesh | None,
 ) -> ModelSource:
     check_mesh(mesh)
+    check_quantization(quantization)
     if not isinstance(model, CausalLM):
         checkpoint = Checkpoint.open(
             model, config=config, revision=revision, load_format=load_format, registry=registry, rename=rename
         )
         devices = Devices(dispatch.default_device()) if mesh is None else Devices.of(mesh)
-        shapes = devices.describe(checkpoint.build(dtype))
+        shapes = devices.describe(checkpoint.build(dtype, quantization))
         source = ModelSource(shapes, devices, lambda: checkpoint.fill(shapes))
     elif (config, revision, load_format, registry, rename) != (None, None, "auto", None, None):
         raise ValueError(
             "config, revision, load_format, registry and rename apply to a checkpoint, not to a loaded model"
         )
     else:
-        source = _adopt(model, dtype, mesh)
+        source = _adopt(model, dtype, quantization, mesh)
     if tokenizer is not None:
         files = read_side_files(tokenizer)
         if files.get("tokenizer.json") is None:
@@ -72,21 +74,20 @@ def open_model(
     return source
 
 
-def _adopt(model: CausalLM, dtype: str | None, mesh: Mesh | None) -> ModelSource:
+def _adopt(model: CausalLM, dtype: str | None, quantization: str | None, mesh: Mesh | None) -> ModelSource:
     """A copy of the module over the same buffers, so that later changes to either leave the other alone."""
-    arrays = [jnp.asarray(_held(name, leaf)) for name, leaf in parameters(model).items()]
-    devices = _devices_of(arrays) if mesh is None else Devices.of(mesh)
+    arrays = {name: jnp.asarray(_held(name, leaf)) for name, leaf in parameters(model).items()}
+    devices = _devices_of(list(arrays.values())) if mesh is None else Devices.of(mesh)
     default = model.dtype if isinstance(model, Decoder) else None  # Another module may mix dtypes on purpose.
-    shapes = with_dtype(devices.describe(model), default if dtype in (None, "auto") else parse_dtype(dtype))
-    leaves, structure = jax.tree.flatten(shapes)
-    planned = [
-        x if x.dtype == leaf.dtype and x.sharding.is_equivalent_to(leaf.sharding, x.ndim) else leaf
-        for x, leaf in zip(arrays, leaves, strict=True)
-    ]
-    copy = jax.tree.unflatten(structure, planned)
-    return ModelSource(
-        copy, devices, lambda: jax.tree.unflatten(jax.tree.structure(copy), place_weights(arrays, leaves))
-    )
+    given = with_dtype(devices.describe(model), default if dtype in (None, "auto") else parse_dtype(dtype))
+    shapes = devices.describe(quantized_shapes(given)) if quantization else given
+
+    def is_ready(x: jax.Array | None, leaf: Any) -> bool:
+        return x is not None and x.dtype == leaf.dtype and x.sharding.is_equivalent_to(leaf.sharding, x.ndim)
+
+    leaves = parameters(shapes)
+    copy = filled(shapes, leaves | {name: arrays[name] for name in leaves if is_ready(arrays.get(name), leaves[name])})
+    return ModelSource(copy, devices, lambda: filled(copy, dict(quantizing(_placed(arrays.items(), given), shapes))))
 
 
 def _devices_of(arrays: list[jax.Array]) -> Devices:
@@ -99,16 +100,19 @@ def _devices_of(arrays: list[jax.Array]) -> Devices:
     raise ValueError(f"the model is spread over {len(found)} devices that are not one mesh: pass mesh=")
 
 
-def read_weights(tree: Any, model: CausalLM, rename: Rename | None = None) -> list[Callable[[], jax.Array]]:
-    """Checks the arrays that a tree holds now against a model of shapes. Each result makes a leaf in its place."""
+def read_weights(tree: Any, model: CausalLM, rename: Rename | None = None) -> Iterator[tuple[str, jax.Array]]:
+    """Checks the arrays that a tree holds now against a model of shapes. Its leaves are made as they are taken."""
     check_rename(rename)
     tensors = parameters(tree)
     if "" in tensors:
         raise ValueError(f"expected a model, its nnx.state or nested dicts of arrays, got {type(tree).__name__}")
-    recipes = plan("the model", model, tensors, rename).values()
-    used = {piece.tensor for recipe in recipes for piece in recipe.pieces}
+    stored = scaled_among(model, tensors)
+    if wide := stored - scaled_among(model, parameters(model)):
+        raise ValueError(f"{min(wide)} is given in FP8, and the LLM does not hold it so: create one with quantization=")
+    recipes = plan("the model", in_fp8(model, stored), tensors, rename)
+    used = {piece.tensor for recipe in recipes.values() for piece in recipe.pieces}
     held = {name: _held(name, x) for name, x in tensors.items() if name in used}
-    return [functools.partial(recipe.make, held) for recipe in recipes]
+    return quantizing(((name, recipe.make(held)) for name, recipe in recipes.items()), model)
 
 
 def _held(name: str, x: Any) -> Any:
@@ -122,9 +126,12 @@ def _held(name: str, x: Any) -> Any:
     return x.copy() if isinstance(x, np.ndarray) else x
 
 
-def place_weights(weights: list[Any], leaves: list[jax.ShapeDtypeStruct]) -> list[jax.Array]:
-    """Arrays, or what `read_weights` returns, as `leaves` describe them. Buffers are shared where they can be."""
-    pairs = zip(weights, leaves, strict=True)
-    return jax.block_until_ready(
-        [x() if callable(x) else as_dtype(put(x, leaf.sharding), leaf.dtype) for x, leaf in pairs]
-    )
+def place_weights(arrays: Iterable[tuple[str, jax.Array]], shapes: Any) -> list[jax.Array]:
+    """The leaves of a module, as its `shapes` describe them. Buffers are shared where they can be."""
+    placed = dict(_placed(arrays, shapes))
+    return jax.block_until_ready([placed[name] for name in parameters(shapes)])
+
+
+def _placed(arrays: Iterable[tuple[str, jax.Array]], shapes: Any) -> Iterator[tuple[str, jax.Array]]:
+    leaves = parameters(shapes)
+    return ((name, as_dtype(put(x, leaves[name].sharding), leaves[name].dtype)) for name, x in arrays)

@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -19,6 +20,7 @@ from transom.engine.step_input import Bucket
 from transom.kvcache.cache import Cache
 from transom.models import CausalLM
 from transom.models.sharding import zeros_as
+from transom.models.weights import parameters
 
 logger = logging.getLogger("transom")
 
@@ -73,9 +75,9 @@ class Runner:
         self._devices = devices
         self._buckets = Bucket.all(config.layout, limits)
         self._steps: dict[Bucket, Any] = {}
-        self._proposer_weights = place_weights(*(jax.tree.leaves(each.proposer) for each in (modules, self._shapes)))
+        self._proposer_weights = place_weights(parameters(modules.proposer).items(), self._shapes.proposer)
         self._weights: list[jax.Array] | None = None
-        self.set_weights(jax.tree.leaves(modules.model))
+        self.set_weights(parameters(modules.model).items())
         self._buffers: tuple[Cache, DecodeState] | None = self._allocate()
 
     @property
@@ -86,10 +88,10 @@ class Runner:
     def model(self) -> CausalLM:
         return self.modules.model
 
-    def set_weights(self, leaves: list[Any]) -> None:
-        """The model's. The proposer keeps its own."""
+    def set_weights(self, arrays: Iterable[tuple[str, jax.Array]]) -> None:
+        """The model's, which may be made as they are taken. The proposer keeps its own."""
         self._weights = None  # First, so that a cast has their memory to use.
-        self._weights = place_weights(leaves, jax.tree.leaves(self._shapes.model)) + self._proposer_weights
+        self._weights = place_weights(arrays, self._shapes.model) + self._proposer_weights
 
     def launch(self, batch: Batch) -> Launch:
         """Starts a call and returns without waiting for it."""

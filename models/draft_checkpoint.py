@@ -10,7 +10,7 @@ from transom.models import hub
 from transom.models.config import Config
 from transom.models.dummy_weights import DummyWeights
 from transom.models.files import CONFIG, SideFiles
-from transom.models.hf_layout import read_leaves
+from transom.models.hf_layout import read_leaves, recipes_for
 from transom.models.loading import check_load_format
 from transom.models.safetensors_weights import INDEX_FILE, SINGLE_FILE, Shards, shard_names
 from transom.models.torch_archive import TorchArchive
@@ -73,6 +73,7 @@ class DraftCheckpoint:
     def fill(self, module: Module, stored_name: Callable[[str], str], among: Collection[str]) -> Module:
         """A copy with the weights. Its leaves must account for all tensors in `among`."""
         if (tensors := self.tensors) is None:
-            return filled(module, DummyWeights(self.config).read(module))
+            return filled(module, dict(DummyWeights(self.config).read(module)))
         shapes = {name: tensors.shapes[name] for name in among}
-        return filled(module, read_leaves(self.name, module, stored_name=stored_name, shapes=shapes, read=tensors.read))
+        recipes = recipes_for(module, stored_name, shapes)
+        return filled(module, dict(read_leaves(self.name, module, recipes, shapes, tensors.read)))

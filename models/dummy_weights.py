@@ -1,5 +1,6 @@
 """Random weights, for measuring speed without a checkpoint."""
 
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import jax
@@ -21,10 +22,10 @@ class DummyWeights:
     def __init__(self, config: Config) -> None:
         self.dtype = DTYPES.get(str(config.get("dtype", config.get("torch_dtype"))), FLOAT32)
 
-    def read(self, model: Any) -> dict[str, jax.Array]:
-        return {
-            name: made_as(leaf, _draw, (seed, float(leaf.ndim == 1 and not name.endswith("bias"))))
-            if jnp.issubdtype(leaf.dtype, jnp.floating)
-            else zeros_as(leaf)
-            for seed, (name, leaf) in enumerate(parameters(model).items())
-        }
+    def fp8_projections(self, model: Any) -> Collection[str]:
+        return ()
+
+    def read(self, model: Any) -> Iterator[tuple[str, jax.Array]]:
+        for seed, (name, leaf) in enumerate(parameters(model).items()):
+            numbers = seed, float(leaf.ndim == 1 and not name.endswith("bias"))
+            yield name, made_as(leaf, _draw, numbers) if jnp.issubdtype(leaf.dtype, jnp.floating) else zeros_as(leaf)

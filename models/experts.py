@@ -12,6 +12,7 @@ from jax import lax
 from transom.models.config import Config
 from transom.models.layers import Activation, Linear, matmul, parameter
 from transom.models.sharding import data_axes, on_each_device, span, splitting
+from transom.pallas_kernels.fp8_matmul import to_fp8
 from transom.pallas_kernels.grouped_matmul import Grouping, grouped_matmul
 
 
@@ -50,14 +51,21 @@ class Router(Linear):
 class ExpertLinear(nnx.Module):
     """`weight` is `[experts, in, *out]`. It maps the tiles of a `Grouping` to float32."""
 
+    weight_scale: nnx.Param[jax.Array] | None = None  # See `quantization`.
+
     def __init__(self, count: int, in_size: int, out_shape: tuple[int, ...], dtype: np.dtype, *, bias: bool) -> None:
         self.weight = parameter((count, in_size, *out_shape), dtype)
         self.bias = parameter((count, *out_shape), dtype) if bias else None
 
     def __call__(self, tiles: jax.Array, grouping: Grouping) -> jax.Array:
         weight = self.weight[...]
-        y = grouped_matmul(tiles.astype(weight.dtype), weight.reshape(*weight.shape[:2], -1), grouping)
-        y = y.reshape(*tiles.shape[:2], *weight.shape[2:])
+        if self.weight_scale is None:
+            y = grouped_matmul(tiles.astype(weight.dtype), lax.collapse(weight, 2), grouping)
+            y = y.reshape(*tiles.shape[:2], *weight.shape[2:])
+        else:
+            (values, own), scales = to_fp8(tiles), self.weight_scale[grouping.groups][:, None]
+            y = grouped_matmul(values, lax.collapse(weight, 1, -1), grouping) * own[..., None]
+            y = y.reshape(*tiles.shape[:2], *weight.shape[1:-1]) * scales
         return y if self.bias is None else y + self.bias[grouping.groups][:, None]
 
 

@@ -1,7 +1,7 @@
 """Hugging Face's tensors, `[out, in]` and unmerged, as Transom's leaves."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import NamedTuple
 
 import jax
@@ -27,39 +27,47 @@ class _Recipe(NamedTuple):
     join: Callable[[list[jax.Array], _Shape], jax.Array]
 
 
+def recipes_for(
+    module: nnx.Module, stored_name: Callable[[str], str], tensors: Collection[str], *, interleaved: bool = False
+) -> dict[str, _Recipe]:
+    """For each leaf. One in FP8 takes FP8 matrices, and for each a `weight_scale` with a factor for every row."""
+    leaves, recipes = parameters(module), {}
+    owners = {".".join(map(str, path)): node for path, node in nnx.iter_graph(module)}
+    for name, leaf in leaves.items():
+        owner, stored, shape = owners.get(name.rpartition(".")[0]), stored_name(name), leaf.shape
+        if not isinstance(owner, Linear | ExpertLinear) or not name.endswith((".weight", ".bias", ".weight_scale")):
+            recipes[name] = _Recipe({stored: shape}, _as_it_is)
+        elif owner.weight_scale is not None and not name.endswith(".bias"):
+            recipes[name] = _fp8_recipe(stored, shape, isinstance(owner, ExpertLinear))
+        elif isinstance(owner, ExpertLinear):
+            choices = _expert_recipes(stored, shape, interleaved)
+            recipes[name] = next((each for each in choices if any(part in tensors for part in each.parts)), choices[0])
+        else:
+            recipes[name] = _Recipe(_linear_parts(stored, shape), _join_linear)
+    return recipes
+
+
 def read_leaves(
     where: object,
     module: nnx.Module,
-    *,
-    stored_name: Callable[[str], str],
+    recipes: Mapping[str, _Recipe],
     shapes: Mapping[str, _Shape],
-    read: Callable[[str], np.ndarray],
-    interleaved: bool = False,
-) -> dict[str, jax.Array]:
+    read: Callable[[str], np.ndarray | jax.Array],
+) -> Iterator[tuple[str, jax.Array]]:
     """Checks the `shapes` of a checkpoint's tensors, and then rearranges them one leaf at a time."""
-    wanted, recipes = parameters(module), {}
-    owners = {".".join(map(str, path)): node for path, node in nnx.iter_graph(module)}
-    for name, leaf in wanted.items():
-        owner, stored = owners.get(name.rpartition(".")[0]), stored_name(name)
-        if isinstance(owner, ExpertLinear):
-            choices = _expert_recipes(stored, leaf.shape, interleaved)
-            recipes[name] = next((each for each in choices if not shapes.keys().isdisjoint(each.parts)), choices[0])
-        elif isinstance(owner, Linear) and name.endswith((".weight", ".bias")):
-            recipes[name] = _Recipe(_linear_parts(stored, leaf.shape), _join_linear)
-        else:
-            recipes[name] = _Recipe({stored: leaf.shape}, _as_it_is)
     check_shapes(where, {name: shape for each in recipes.values() for name, shape in each.parts.items()}, shapes)
+    wanted = parameters(module)
 
-    arrays = {}
-    # The largest first: a leaf's parts take room beside it, and at the end there is least.
-    order = sorted(wanted, key=lambda name: -wanted[name].size)
-    for name in tqdm(order, desc="Loading weights", unit="tensor", leave=False, disable=None):
+    def make(name: str) -> jax.Array:
         (parts, join), leaf = recipes[name], wanted[name]
         # Waiting keeps the host from reading further ahead than one tensor.
         on_device = [put(read(part), passing_place(parts[part], leaf.sharding)).block_until_ready() for part in parts]
-        arrays[name] = made_as(leaf, join, on_device).block_until_ready()
-        del on_device
-    return arrays
+        return made_as(leaf, join, on_device).block_until_ready()
+
+    # The largest first: a leaf's parts take room beside it, and at the end there is least.
+    order = sorted(wanted, key=lambda name: -wanted[name].size)
+    for name in tqdm(order, desc="Loading weights", unit="tensor", leave=False, disable=None):
+        yield name, make(name)
 
 
 def _as_it_is(parts: list[jax.Array], shape: _Shape) -> jax.Array:
@@ -87,8 +95,7 @@ def _join_linear(parts: list[jax.Array], shape: _Shape) -> jax.Array:
 
 def _expert_recipes(name: str, shape: _Shape, interleaved: bool) -> list[_Recipe]:
     """The ways in which such a leaf is published."""
-    stem, _, kind = name.rpartition(".")
-    (owner, _, projection), count = stem.rpartition("."), shape[0]
+    (stem, _, kind), count = name.rpartition("."), shape[0]
     if kind == "bias":
         return [_Recipe({f"{stem}_bias": (count, math.prod(shape[1:]))}, _join_interleaved)]
     inputs, outputs = shape[1], math.prod(shape[2:])
@@ -96,9 +103,33 @@ def _expert_recipes(name: str, shape: _Shape, interleaved: bool) -> list[_Recipe
         blocks = count, outputs, inputs // _MXFP4_BLOCK
         packed = {f"{stem}_blocks": (*blocks, _MXFP4_BLOCK // 2), f"{stem}_scales": blocks}
         return [_Recipe({stem: (count, inputs, outputs)}, _join_interleaved), _Recipe(packed, _join_mxfp4)]
-    each = (_linear_parts(f"{owner}.{expert}.{projection}.weight", shape[1:]) for expert in range(count))
-    apart = {name: part for parts in each for name, part in parts.items()}
-    return [_Recipe(apart, _join_experts), _Recipe({stem: (count, outputs, inputs)}, _join_experts)]
+    return [
+        _Recipe(_expert_parts(name, shape), _join_experts),
+        _Recipe({stem: (count, outputs, inputs)}, _join_experts),
+    ]
+
+
+def _expert_parts(name: str, shape: _Shape) -> dict[str, _Shape]:
+    owner, projection, kind = name.rsplit(".", 2)
+    each = (_linear_parts(f"{owner}.{expert}.{projection}.{kind}", shape[1:]) for expert in range(shape[0]))
+    return {name: part for parts in each for name, part in parts.items()}
+
+
+def _fp8_recipe(name: str, shape: _Shape, experts: bool) -> _Recipe:
+    """An FP8 leaf is `[out, in]` as its tensors are. Scales are laid out like a bias."""
+    axis, scales = int(experts), name.endswith("_scale")
+    wide = shape if scales else (*shape[:axis], shape[-1], *shape[axis:-1])
+    if experts:
+        return _Recipe(_expert_parts(name, wide), _stack)
+    return _Recipe(_linear_parts(name, wide), _join_linear if scales else _join_rows)
+
+
+def _stack(parts: list[jax.Array], shape: _Shape) -> jax.Array:
+    return jnp.stack(parts)
+
+
+def _join_rows(parts: list[jax.Array], shape: _Shape) -> jax.Array:
+    return jnp.moveaxis(_join_linear(parts, (shape[-1], *shape[:-1])), 0, -1)
 
 
 def _join_experts(parts: list[jax.Array], shape: _Shape) -> jax.Array:

@@ -15,6 +15,7 @@ from jax import lax
 from transom.models.attend import Attend, AttentionSpec
 from transom.models.config import Config
 from transom.models.sharding import splitting
+from transom.pallas_kernels.fp8_matmul import fp8_matmul
 
 Activation = Callable[[jax.Array], jax.Array]
 _TANH_GELU = functools.partial(jax.nn.gelu, approximate=True)
@@ -55,13 +56,17 @@ def matmul(spec: str, x: jax.Array, weight: jax.Array, out_dtype: jax.typing.DTy
 class Linear(nnx.Module):
     """`weight` is `[in, *out]`, the transpose of Hugging Face's: CPUs multiply that much faster."""
 
+    weight_scale: nnx.Param[jax.Array] | None = None  # See `quantization`.
+
     def __init__(self, in_size: int, out_shape: tuple[int, ...], dtype: np.dtype, *, bias: bool = False) -> None:
         self.weight = parameter((in_size, *out_shape), dtype)
         self.bias = parameter(out_shape, dtype) if bias else None
 
     def __call__(self, x: jax.Array) -> jax.Array:
         weight = self.weight[...]
-        if splitting()[0]:  # To flatten a weight that is split along a later axis, XLA would gather it.
+        if self.weight_scale is not None:
+            y = fp8_matmul(x, weight, self.weight_scale[...])
+        elif splitting()[0]:  # To flatten a weight that is split along a later axis, XLA would gather it.
             y = matmul("ti,i...->t...", x, weight, x.dtype)
         else:
             y = matmul("ti,io->to", x, weight.reshape(len(weight), -1), x.dtype).reshape(len(x), *weight.shape[1:])

@@ -18,6 +18,8 @@ from transom.models.files import CONFIG, SIDE_FILES, SideFiles
 from transom.models.foreign.renaming import Rename, check_rename
 from transom.models.orbax_folders import find_tree, latest_step
 from transom.models.orbax_weights import OrbaxWeights
+from transom.models.published_fp8 import describes_fp8
+from transom.models.quantization import check_quantization, in_fp8, quantized_shapes, quantizing
 from transom.models.registry import Registry, build_model
 from transom.models.safetensors_weights import INDEX_FILE, SINGLE_FILE, SafetensorsWeights, shard_names
 from transom.models.saving import MANIFEST, saved_tree
@@ -33,6 +35,7 @@ def load(
     source: hub.Source,
     *,
     dtype: str | None = None,
+    quantization: str | None = None,
     config: ConfigSource | None = None,
     revision: str | None = None,
     load_format: str = "auto",
@@ -47,6 +50,7 @@ def load(
             may be Transom's, Gemma's, MaxText's or Tunix's, and a tree, a step or a manager's root.
         dtype: `"float32"`, `"bfloat16"` or `"float16"`. The default is float32 on a CPU, and on a
             GPU the checkpoint's 16-bit type, or else bfloat16.
+        quantization: `"fp8"` rounds the layers' matrices to FP8 as they are read. A checkpoint in FP8 needs no option.
         config: Replaces the checkpoint's `config.json`: a dict, or a hub id or folder, which also
             supplies the tokenizer and generation config that the checkpoint lacks.
         revision: A branch, tag or commit of a hub id.
@@ -58,10 +62,11 @@ def load(
             unless that is `data`, `dp`, `fsdp` or `batch`. Other axes hold copies.
     """
     check_mesh(mesh)
+    check_quantization(quantization)
     checkpoint = Checkpoint.open(
         source, config=config, revision=revision, load_format=load_format, registry=registry, rename=rename
     )
-    shapes = checkpoint.build(dtype)
+    shapes = checkpoint.build(dtype, quantization)
     if mesh is None:
         return checkpoint.fill(shapes)
     with jax.set_mesh(None):
@@ -76,6 +81,7 @@ class Checkpoint:
     files: SideFiles
     weights: WeightSource
     registry: Registry | None
+    quantization: str | None = None  # What to apply even if not asked.
 
     @classmethod
     def open(
@@ -102,23 +108,28 @@ class Checkpoint:
             files = donor.updated(dict(files.contents) | {CONFIG: donor.get(CONFIG)})
         if files.get(CONFIG) is None:
             raise FileNotFoundError(f"{config or source} has no {CONFIG}: pass config= for weights that come without")
+        announced = describes_fp8(settings := Config(files.json(CONFIG)))
         if load_format == "dummy":
-            return cls(files, DummyWeights(Config(files.json(CONFIG))), registry)
+            return cls(files, DummyWeights(settings), registry, "fp8" if announced else None)
         if not hub.is_local(source):
             build_model(files, DTYPES["float32"], registry)  # Refuses an unsupported model before the long download.
             hub.fetch(source, shard_names(folder), revision=folder.name)  # The folder is named after its commit.
         return cls(files, _open_weights(folder, rename), registry)
 
-    def build(self, dtype: str | np.dtype | None) -> CausalLM:
+    def build(self, dtype: str | np.dtype | None, quantization: str | None = None) -> CausalLM:
         """The model, with shapes in place of its arrays."""
         if dtype is None or dtype == "auto":
             on_cpu = default_device().platform == "cpu"
             dtype = "float32" if on_cpu else "float16" if self.weights.dtype == DTYPES["float16"] else "bfloat16"
-        return build_model(self.files, parse_dtype(dtype), self.registry)
+        model = build_model(self.files, parse_dtype(dtype), self.registry)
+        return quantized_shapes(model) if quantization or self.quantization else self._as_stored(model)
 
     def fill(self, model: CausalLM) -> CausalLM:
         """A copy of a model from `build`, with the weights."""
-        return filled(model, self.weights.read(model))
+        return filled(model, dict(quantizing(self.weights.read(self._as_stored(model)), model)))
+
+    def _as_stored(self, model: CausalLM) -> CausalLM:
+        return in_fp8(model, self.weights.fp8_projections(in_fp8(model, ())))
 
 
 def check_load_format(load_format: str) -> None:

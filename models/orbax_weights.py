@@ -6,7 +6,7 @@ orbax takes a second to import, so it is imported on use.
 import collections
 import functools
 import gc
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,9 @@ from tqdm.auto import tqdm
 from transom.models.foreign.plan import plan
 from transom.models.foreign.renaming import OPTIMISER, Rename
 from transom.models.orbax_tensors import OrbaxTensors, cause
+from transom.models.quantization import scaled_among
 from transom.models.weights import FLOAT32
+from transom.pallas_kernels.storage import FP8
 
 
 def write_tree(path: Path, arrays: Mapping[str, jax.Array]) -> None:
@@ -43,11 +45,14 @@ class OrbaxWeights:
     def dtype(self) -> np.dtype:
         sizes = collections.Counter({FLOAT32: 0})
         for name in self._tensors:
-            if not OPTIMISER.search(name):
+            if not OPTIMISER.search(name) and self._tensors[name].dtype != FP8:
                 sizes[self._tensors[name].dtype] += self._tensors[name].size
         return sizes.most_common(1)[0][0]
 
-    def read(self, model: Any) -> dict[str, jax.Array]:
+    def fp8_projections(self, model: Any) -> Collection[str]:
+        return scaled_among(model, self._tensors)
+
+    def read(self, model: Any) -> Iterator[tuple[str, jax.Array]]:
         """Each tensor is read once, however many layers it stacks. A leaf's pieces wait on the device for the last."""
         recipes = plan(self._path, model, self._tensors, self._rename)
         uses = collections.defaultdict(list)
@@ -55,7 +60,6 @@ class OrbaxWeights:
         for name in sorted(recipes, key=lambda name: -recipes[name].leaf.size):
             for place, piece in enumerate(recipes[name].pieces):
                 uses[piece.tensor].append((name, place))
-        arrays: dict[str, jax.Array] = {}
         waiting: dict[str, dict[int, jax.Array]] = collections.defaultdict(dict)
         for tensor in tqdm(uses, desc="Loading weights", unit="tensor", leave=False, disable=None):
             stored = self._tensors.read(tensor)
@@ -63,7 +67,6 @@ class OrbaxWeights:
                 recipe = recipes[name]
                 waiting[name][place] = recipe.cut(recipe.pieces[place], stored)
                 if len(waiting[name]) == len(recipe.pieces):
-                    arrays[name] = recipe.join([part for _, part in sorted(waiting.pop(name).items())])
+                    yield name, recipe.join([part for _, part in sorted(waiting.pop(name).items())])
             del stored
             gc.collect(0)  # JAX holds on to what it has copied from until a collection.
-        return arrays

@@ -67,9 +67,6 @@ def build_model(files: SideFiles, dtype: np.dtype, registry: Registry | None = N
     config = Config(files.json(CONFIG))
     if (model_type := config.get("model_type")) not in registry:
         raise config.error("model_type", f"is not a supported architecture ({', '.join(registry)})")
-    quantization = config.section("quantization_config")
-    if quantization.fields and (model_type, quantization.get("quant_method")) != ("gpt_oss", "mxfp4"):
-        raise quantization.error("quant_method", "cannot be read: of quantised checkpoints, only gpt-oss's MXFP4 can")
     if model_type in registry._added:
         model = jax.eval_shape(functools.partial(_build_own, registry._added[model_type], files.json(CONFIG), dtype))
         model = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), model)  # Without the caller's mesh.

@@ -1,9 +1,10 @@
 """Weights from a Hugging Face folder's safetensors files."""
 
+import json
+import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +13,13 @@ from safetensors import SafetensorError, safe_open
 
 from transom.models.causal_lm import CausalLM
 from transom.models.files import parse_json_object
-from transom.models.hf_layout import MXFP4_SUFFIXES, read_leaves
+from transom.models.hf_layout import MXFP4_SUFFIXES, read_leaves, recipes_for
+from transom.models.published_fp8 import CALIBRATION, STORED_FP8, Fp8Matrices
+from transom.models.quantization import projections
 from transom.models.weights import DTYPES, parameters
+from transom.pallas_kernels.storage import FP8
+
+logger = logging.getLogger("transom")
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
@@ -64,6 +70,10 @@ class Shards:
                     self.shapes[key] = tuple(tensor.get_shape())
 
     def read(self, name: str) -> np.ndarray:
+        if self.dtypes[name] == STORED_FP8:  # safetensors knows no NumPy type for it.
+            with self.paths[name].open("rb") as file:
+                start, stop = json.loads(file.read(int.from_bytes(file.read(8), "little")))[name]["data_offsets"]
+                return np.fromfile(file, np.uint8, stop - start, offset=start).view(FP8).reshape(self.shapes[name])
         with safe_open(self.paths[name], framework="numpy") as shard:
             return shard.get_tensor(name)
 
@@ -72,32 +82,67 @@ class SafetensorsWeights:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._shards = shards = Shards(folder, shard_names(folder))
+        self._fp8 = Fp8Matrices(folder, shards.shapes, shards.dtypes, shards.read)
         sizes = dict.fromkeys(_STORED_DTYPES, 0)
         for key, stored in shards.dtypes.items():
             if stored in sizes:
                 sizes[stored] += math.prod(shards.shapes[key])
         self.dtype = _STORED_DTYPES[max(sizes, key=lambda stored: sizes[stored])]
 
-    def read(self, model: CausalLM) -> dict[str, jax.Array]:
-        shards, names, leaves = self._shards, model._tensor_names, parameters(model)
-        shapes = {key: shape for key, shape in shards.shapes.items() if not names.ignores(key)}
-        prefix = max(_PREFIXES, key=lambda each: sum(each + names.stored(leaf) in shapes for leaf in leaves))
-        head = next((each for each in _HEADS if each in shapes), _HEADS[0])
-        stored = {leaf: head if leaf == _HEADS[0] else prefix + names.stored(leaf) for leaf in leaves}
+    def fp8_projections(self, model: CausalLM) -> Collection[str]:
+        if not self._fp8.scale_names:
+            return ()
+        recipes = recipes_for(model, self._stored_names(model).__getitem__, self._shards.shapes)
+        return {
+            path for path in projections(model) if all(map(self._fp8.scaled_by_row, recipes[f"{path}.weight"].parts))
+        }
+
+    def read(self, model: CausalLM) -> Iterator[tuple[str, jax.Array]]:
+        shards, names, leaves, fp8 = self._shards, model._tensor_names, parameters(model), self._fp8
+        stored = self._stored_names(model)
+        used = {*stored.values()}
+        shapes = {
+            key: shape
+            for key, shape in shards.shapes.items()
+            if key in used or not (names.ignores(key) or CALIBRATION.search(key))
+        }
+        head = self._head
         if head in shapes and _HEADS[0] not in leaves and (embedding := stored.get(_EMBEDDING)):
             # Tied weights may be saved under either name, or under both.
             if shapes.pop(embedding, None) and not _same_bits(shards.read(embedding), shards.read(head)):
                 raise ValueError(f"{self._folder}: tie_word_embeddings is true, but {head} differs from {embedding}")
             stored[_EMBEDDING] = head
         integers = {stored[leaf] for leaf, x in leaves.items() if not jnp.issubdtype(x.dtype, jnp.floating)}
-        for key in shapes.keys() - integers:
+        for key in sorted(shapes.keys() - integers - fp8.scale_names.keys()):
             allowed = ["U8"] if key.endswith(MXFP4_SUFFIXES) else list(_STORED_DTYPES)
             if shards.dtypes[key] not in allowed:
                 raise ValueError(
                     f"{shards.paths[key]}: {key} is stored as {shards.dtypes[key]}, not {', '.join(allowed)}"
                 )
-        options: dict[str, Any] = {"shapes": shapes, "read": shards.read, "interleaved": names.interleaved_experts}
-        return read_leaves(self._folder, model, stored_name=stored.__getitem__, **options)
+        recipes = recipes_for(model, stored.__getitem__, shapes, interleaved=names.interleaved_experts)
+        kept = {part for leaf, x in leaves.items() if x.dtype == FP8 for part in recipes[leaf].parts}
+        widened = (fp8.scale_names.keys() & shapes.keys()) - kept
+        if widened:
+            logger.info("%d FP8 matrices, such as %s, are widened as they are read", len(widened), min(widened))
+        for scale in fp8.scale_names.values():
+            shapes.pop(scale, None)
+        shapes |= {f"{name}_scale": shapes[name][:1] for name in kept}
+
+        def read(name: str) -> np.ndarray | jax.Array:
+            if name.endswith("_scale") and (matrix := name.removesuffix("_scale")) in kept:
+                return fp8.scales(matrix)[:, 0]
+            return fp8.expanded(name) if name in widened else shards.read(name)
+
+        return read_leaves(self._folder, model, recipes, shapes, read)
+
+    @property
+    def _head(self) -> str:
+        return next((each for each in _HEADS if each in self._shards.shapes), _HEADS[0])
+
+    def _stored_names(self, model: CausalLM) -> dict[str, str]:
+        names, found = {leaf: model._tensor_names.stored(leaf) for leaf in parameters(model)}, self._shards.shapes
+        prefix = max(_PREFIXES, key=lambda each: sum(each + name in found for name in names.values()))
+        return {leaf: self._head if leaf == _HEADS[0] else prefix + name for leaf, name in names.items()}
 
 
 def _same_bits(a: np.ndarray, b: np.ndarray) -> bool:

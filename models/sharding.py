@@ -14,6 +14,7 @@ import numpy as np
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from transom.models.weights import leaf_name
+from transom.pallas_kernels.storage import FP8
 
 Result = TypeVar("Result")
 Axes = tuple[str, ...]
@@ -55,18 +56,20 @@ def splitting() -> tuple[Axes, int]:
     return tensor_axes(mesh), span(mesh, tensor_axes(mesh))
 
 
-def leaf_spec(name: str, shape: tuple[int, ...], axes: Axes, count: int) -> PartitionSpec:
+def leaf_spec(name: str, leaf: Any, axes: Axes, count: int) -> PartitionSpec:
     """A leaf is cut along the first suitable axis that `count` divides, or else every device holds all of it."""
-    path, last = ["", *name.split(".")], len(shape) - 1
+    path, last = ["", *name.split(".")], leaf.ndim - 1
     if "experts" in path:
-        suitable = [0]
-    elif last < 1 or path[-1] == "bias" or not set(path).isdisjoint(_WHOLE):
+        return _cut(leaf.shape, [0], axes, count)
+    if last < 1 or path[-1] in ("bias", "weight_scale") or not set(path).isdisjoint(_WHOLE):
         suitable = []
     elif path[-2] in _SPLIT_BY_INPUT or "embed" in path[-2] or path[-1] == "embedding":
         suitable = [0, last]
     else:
         suitable = [1, last, 0] if last == 3 else [last, 0]  # Four axes are attention's, with KV heads in the second.
-    return _cut(shape, suitable, axes, count)
+    if leaf.dtype == FP8:  # Its first axis has moved to the end.
+        suitable = [(axis - 1) % leaf.ndim for axis in suitable]
+    return _cut(leaf.shape, suitable, axes, count)
 
 
 def _cut(shape: tuple[int, ...], suitable: Any, axes: Axes, count: int) -> PartitionSpec:
@@ -79,7 +82,7 @@ def split_shapes(module: Result, mesh: Mesh, axes: Axes) -> Result:
     count = span(mesh, axes)
 
     def describe(path: Any, x: Any) -> jax.ShapeDtypeStruct:
-        sharding = NamedSharding(mesh, leaf_spec(leaf_name(path), x.shape, axes, count))
+        sharding = NamedSharding(mesh, leaf_spec(leaf_name(path), x, axes, count))
         return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
 
     return jax.tree.map_with_path(describe, module)
@@ -90,7 +93,7 @@ def split_traced(modules: Result) -> Result:
     if not splitting()[0]:
         return modules
     return jax.tree.map_with_path(
-        lambda path, x: jax.lax.with_sharding_constraint(x, leaf_spec(leaf_name(path), x.shape, *splitting())), modules
+        lambda path, x: jax.lax.with_sharding_constraint(x, leaf_spec(leaf_name(path), x, *splitting())), modules
     )
 
 

@@ -1,12 +1,14 @@
 """A model's leaves by name, and the interface of whatever supplies them."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+
+from transom.pallas_kernels.storage import FP8
 
 DTYPES = {"float32": np.dtype(jnp.float32), "bfloat16": np.dtype(jnp.bfloat16), "float16": np.dtype(jnp.float16)}
 FLOAT32 = DTYPES["float32"]
@@ -40,7 +42,7 @@ def with_dtype(module: Module, dtype: np.dtype | None) -> Module:
     """A copy over the same buffers, but for floats that must be cast. A shape stays a shape."""
 
     def cast(x: Any) -> Any:
-        if dtype is None or x.dtype == dtype or not jnp.issubdtype(x.dtype, jnp.floating):
+        if dtype is None or x.dtype in (dtype, FP8) or not jnp.issubdtype(x.dtype, jnp.floating):
             return x
         return x.update(dtype=dtype) if isinstance(x, jax.ShapeDtypeStruct) else x.astype(dtype)
 
@@ -60,8 +62,14 @@ class WeightSource(Protocol):
     def dtype(self) -> np.dtype:
         """The dtype in which most of the weights are stored."""
 
-    def read(self, model: Any) -> dict[str, jax.Array]:
-        """The `parameters` of a model that holds shapes, each with its sharding or else on the default device."""
+    def fp8_projections(self, model: Any) -> Collection[str]:
+        """Those of a model without FP8 that are stored in FP8, with a scale for each output."""
+
+    def read(self, model: Any) -> Iterator[tuple[str, jax.Array]]:
+        """The `parameters` of a model that holds shapes, each with its sharding or else on the default device.
+
+        The model has FP8 exactly in the `fp8_projections`.
+        """
 
 
 def check_shapes(where: object, expected: Mapping[str, tuple[int, ...]], found: Mapping[str, tuple[int, ...]]) -> None:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from transom.pallas_kernels import dispatch
+from transom.pallas_kernels.storage import FP8
 
 _MOST_ROWS = 128
 
@@ -49,9 +50,12 @@ class Grouping(NamedTuple):
 
 @jax.custom_jvp
 def grouped_matmul(tiles: jax.Array, matrices: jax.Array, grouping: Grouping) -> jax.Array:
-    """`[tiles, rows, in]` by `[groups, in, out]`, in float32. Tiles that are not in use may come out as anything."""
+    """`[tiles, rows, in]` by `[groups, in, out]`, in float32. Tiles that are not in use may come out as anything.
+
+    In FP8 the matrices are `[groups, out, in]`, as for `fp8_matmul`.
+    """
     on_hopper = dispatch.device_obstacle(dispatch.default_device()) is None
-    if on_hopper and tiles.size and tiles.dtype.itemsize == 2 and not any(size % 64 for size in matrices.shape[1:]):
+    if on_hopper and tiles.size and tiles.dtype.itemsize <= 2 and not any(size % 64 for size in matrices.shape[1:]):
         from transom.pallas_kernels.mosaic_grouped_matmul import mosaic_grouped_matmul  # See `dispatch.implementation`.
 
         return mosaic_grouped_matmul(tiles, matrices, grouping.groups, grouping.used)
@@ -64,7 +68,8 @@ def xla_grouped_matmul(tiles: jax.Array, matrices: jax.Array, groups: jax.Array)
     padded = jnp.pad(tiles, ((0, 0), (0, int(rows == 1)), (0, 0)))
 
     def one(each: tuple[jax.Array, jax.Array]) -> jax.Array:
-        return jnp.dot(each[0], matrices[each[1]], precision=precision, preferred_element_type=jnp.float32)
+        matrix = matrices[each[1]].T if matrices.dtype == FP8 else matrices[each[1]]
+        return jnp.dot(each[0], matrix, precision=precision, preferred_element_type=jnp.float32)
 
     return lax.map(one, (padded, groups))[:, :rows]
 

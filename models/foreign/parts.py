@@ -30,7 +30,7 @@ def parts_of(path: str, shape: Shape, modules: Mapping[str, Any]) -> list[Part]:
     if path == "embed_tokens_per_layer.weight":
         depth = len(modules["layers"])
         return [Part(None, path, (shape[0], depth, shape[1] // depth))]
-    if found is None:
+    if found is None or getattr(modules.get(path.rpartition(".")[0]), "weight_scale", None) is not None:
         return [Part(None, path, shape)]
     layer, name = int(found[1]), found[2]
     module, kind = ("", *name.split("."))[-2:]

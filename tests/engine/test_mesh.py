@@ -129,6 +129,23 @@ def test_other_families_and_caches(name, count, options, tmp_path):
     assert_close(answers(ours), answers(theirs), 0.02 if "kv_cache_dtype" in options else 1e-4)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["dense", "experts"])
+def test_fp8_weights_are_split_too(name, tmp_path):
+    model = random_model(name, tmp_path)
+    ours, theirs = (engine(model, mesh=mesh, quantization="fp8") for mesh in (mesh_of(x=2), None))
+    for path, x in parameters(ours._runner.model).items():
+        if x.dtype.itemsize == 1:
+            axis = (
+                0 if "experts" in path else -1 if path.endswith(("o_proj.weight", "down_proj.weight")) else x.ndim % 2
+            )
+            assert x.addressable_shards[0].data.shape[axis] * 2 == x.shape[axis], path
+    # Another order of sums can move a rounded activation by a whole step, so most agree rather than all.
+    prompts = np.random.default_rng(0).integers(256, size=(12, 6))
+    gaps = np.subtract(*(each.score(prompts, use_tqdm=False) for each in (ours, theirs)))
+    assert np.mean(np.abs(gaps) < 1e-4) > 0.8
+
+
 class NarrowMedusa(transom.Medusa):
     def propose(self, context):
         return super().propose(context) % 3

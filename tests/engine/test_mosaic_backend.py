@@ -116,6 +116,16 @@ def test_each_family_runs_in_bfloat16(model_type, tmp_path):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("model_type", ["mistral", "gpt_oss"])
+def test_fp8_weights_stay_close_to_the_wide_ones(model_type, tmp_path):
+    sizes = {"head_dim": 64, "intermediate_size": 128} | EVERY_EXPERT.get(model_type, {})
+    tiny = Tiny.write(tmp_path, model_type, std=0.05, **FAMILIES[model_type] | sizes)
+    options = {"dtype": "bfloat16", "page_size": 16, "kv_cache_memory_bytes": 2**24, "max_num_batched_tokens": 32}
+    llm = few_shapes(tiny.llm(**options, quantization="fp8"))
+    tiny.check(llm.generate(random_prompts(2, 31, 90), params(40)), atol=0.2)
+
+
+@pytest.mark.gpu
 def test_the_kernels_run_under_shard_map_on_a_mesh_of_one_gpu(tmp_path):
     sizes = {"head_dim": 64, "intermediate_size": 128} | EVERY_EXPERT["gpt_oss"]
     tiny = Tiny.write(tmp_path, "gpt_oss", std=0.05, **FAMILIES["gpt_oss"] | sizes)

@@ -18,7 +18,7 @@ import transom
 from transom.engine import model_source
 from transom.engine.devices import Devices
 from transom.models.orbax_tensors import OrbaxTensors
-from transom.models.weights import parameters
+from transom.models.weights import filled, parameters
 
 TOKENS = np.array([[3, 14, 15, 9, 2, 6, 5, 8]])
 CASES = {
@@ -58,8 +58,7 @@ def save(path, tree):
 def from_live(tree, model, rename=None):
     """What `update_params` would put in the engine."""
     shapes = Devices(jax.devices()[0]).describe(model)
-    leaves = [make() for make in model_source.read_weights(tree, shapes, rename)]
-    return jax.tree.unflatten(jax.tree.structure(model), leaves)
+    return filled(model, dict(model_source.read_weights(tree, shapes, rename)))
 
 
 def assert_close(model, expected):

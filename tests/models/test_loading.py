@@ -149,7 +149,7 @@ def test_mxfp4_expands_as_in_transformers_and_saves_unquantised(tmp_path):
         ("qwen3_moe", {"num_experts_per_tok": 7}, "more than the 6 experts"),
         ("gemma4_text", {"num_kv_shared_layers": 3}, "num_kv_shared_layers = 3 leaves"),
         ("gemma4_text", {"per_layer_config": {"02": {"sliding_window": 3}}}, "sliding_window = 3 cannot differ"),
-        ("gpt_oss", {"quantization_config": {"quant_method": "fp8"}}, "'fp8' cannot be read"),
+        ("gpt_oss", {"quantization_config": {"quant_method": "gptq"}}, "'gptq' cannot be read"),
         ("nemotron_h", {"hybrid_override_pattern": "M?"}, "must give each layer's kind"),
         ("nemotron_h", {"n_groups": 3}, "n_groups = 3 does not divide"),
         ("nemotron_h", {"topk_group": 5}, "n_group = 4 does not fit"),

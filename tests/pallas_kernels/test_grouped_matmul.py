@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from transom.pallas_kernels.grouped_matmul import Grouping, grouped_matmul
+from transom.pallas_kernels.storage import FP8
 
 GROUPS = 8
 
@@ -18,7 +19,8 @@ def operands(seed, tokens, dtype, sizes=(128, 192)):
     chosen = rng.choice(GROUPS, (tokens, 2), p=rng.dirichlet(np.full(GROUPS, 0.3))).astype(np.int32)
     x, matrices = (rng.normal(size=shape).astype(dtype) for shape in ((tokens, sizes[0]), (GROUPS, *sizes)))
     matrices[~np.isin(range(GROUPS), chosen)] = np.nan
-    return (x, matrices, chosen), np.einsum("ti,tcio->tco", x.astype(float), matrices.astype(float)[chosen])
+    expected = np.einsum("ti,tcio->tco", x.astype(float), matrices.astype(float)[chosen])
+    return (x, matrices.swapaxes(1, 2) if dtype == FP8 else matrices, chosen), expected
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -27,7 +29,9 @@ def through(multiply, x, matrices, chosen):
     return grouping.scatter(multiply(grouping.gather(x), matrices, grouping))
 
 
-@pytest.mark.parametrize(("tokens", "dtype"), [(1, jnp.bfloat16), (2, np.float32), (9, np.float16), (300, np.float32)])
+@pytest.mark.parametrize(
+    ("tokens", "dtype"), [(1, jnp.bfloat16), (2, np.float32), (9, np.float16), (5, FP8), (300, np.float32)]
+)
 @settings(max_examples=10)
 @given(st.integers(0, 2**16))
 def test_each_choice_meets_its_matrix(tokens, dtype, seed):

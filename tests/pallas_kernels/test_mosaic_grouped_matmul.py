@@ -7,10 +7,17 @@ import pytest
 from tests.pallas_kernels.mosaic import EXECUTE
 from tests.pallas_kernels.test_grouped_matmul import operands, through
 from transom.pallas_kernels.mosaic_grouped_matmul import mosaic_grouped_matmul
+from transom.pallas_kernels.storage import FP8
 
 CASES = pytest.mark.parametrize(
     ("tokens", "dtype", "sizes"),
-    [(1, jnp.bfloat16, (640, 128)), (7, np.float16, (64, 64)), (300, jnp.bfloat16, (256, 128))],
+    [
+        (1, jnp.bfloat16, (640, 128)),
+        (7, np.float16, (64, 64)),
+        (300, jnp.bfloat16, (256, 128)),
+        (1, FP8, (192, 128)),
+        (150, FP8, (256, 128)),
+    ],
 )
 
 
@@ -22,7 +29,8 @@ def multiply(tiles, matrices, grouping):
 @CASES
 def test_it_matches_the_oracle(execute, tokens, dtype, sizes):
     arrays, expected = operands(0, tokens, dtype, sizes)
-    np.testing.assert_allclose(execute(functools.partial(through, multiply), *arrays), expected, rtol=0, atol=2e-3)
+    atol = 0.05 if dtype == FP8 else 2e-3  # Hopper sums FP8 products in fewer bits than float32 has.
+    np.testing.assert_allclose(execute(functools.partial(through, multiply), *arrays), expected, rtol=0, atol=atol)
 
 
 @CASES
