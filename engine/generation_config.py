@@ -1,6 +1,7 @@
 """What a checkpoint says about generation: its default sampling and its end-of-sequence tokens."""
 
 import logging
+import math
 
 from transom.engine.checks import check_int
 from transom.engine.sampling_params import SamplingParams
@@ -28,6 +29,10 @@ def default_sampling_params(files: SideFiles) -> SamplingParams:
         samples = config.flag("do_sample")
         names = _ALWAYS | _WHEN_SAMPLING if samples else _ALWAYS
         given = {ours: config.get(theirs) for theirs, ours in names.items() if config.get(theirs) is not None}
+        if suppressed := config.get("suppress_tokens"):
+            if not isinstance(suppressed, list):
+                raise config.error("suppress_tokens", "must be a list of ids")
+            given["logit_bias"] = {check_int("each of suppress_tokens", token, 0): -math.inf for token in suppressed}
         return SamplingParams(**given if samples else given | {"temperature": 0.0})
     except ValueError as error:
         raise ValueError(f"{GENERATION_CONFIG} cannot be applied: {error}") from None

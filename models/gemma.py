@@ -26,7 +26,7 @@ DEFAULTS = {
     "sliding_window": 4096,
     "tie_word_embeddings": True,
 }
-OTHER_MODALITIES = r"(^|\.)(vision_tower|audio_tower|multi_modal_projector|embed_vision|embed_audio)\."
+OTHER_MODALITIES = r"(^|\.)(vision_tower|vision_embedder|audio_tower|multi_modal_projector|embed_vision|embed_audio)\."
 
 
 class GemmaLayer(nnx.Module):

@@ -22,6 +22,7 @@ _DEFAULTS["rope_parameters"] = {
     SLIDING: {"rope_theta": 1e4},
     FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
 }
+_UNIFIED_DEFAULTS = {"hidden_size_per_layer_input": 0, "sliding_window": 1024, "max_position_embeddings": 262_144}
 _Norm = Callable[..., RMSNorm]
 
 
@@ -95,7 +96,8 @@ class Gemma4Layer(gemma.GemmaLayer):
 
 class Gemma4(Decoder):
     def __init__(self, config: Config, dtype: np.dtype) -> None:
-        config = gemma.text_config(config).with_defaults(**_DEFAULTS)
+        unified = _UNIFIED_DEFAULTS if str(config.get("model_type")).startswith("gemma4_unified") else {}
+        config = gemma.text_config(config).with_defaults(**_DEFAULTS | unified)
         if config.get("use_bidirectional_attention") == "all":
             raise config.error("use_bidirectional_attention", "marks an encoder, which cannot generate")
         width, cap = config.size("hidden_size"), config.number_or_none("final_logit_softcapping")

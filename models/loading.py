@@ -28,6 +28,7 @@ from transom.models.weights import DTYPES, WeightSource, filled, parse_dtype
 from transom.pallas_kernels.dispatch import default_device
 
 LOAD_FORMATS = ("auto", "dummy")
+_PAST_FLOAT16 = ("gemma", "gpt_oss")  # Their trained activations exceed its range.
 ConfigSource = hub.Source | Mapping[str, Any]
 
 
@@ -119,14 +120,19 @@ class Checkpoint:
     def build(self, dtype: str | np.dtype | None, quantization: str | None = None) -> CausalLM:
         """The model, with shapes in place of its arrays."""
         if dtype is None or dtype == "auto":
-            on_cpu = default_device().platform == "cpu"
-            dtype = "float32" if on_cpu else "float16" if self.weights.dtype == DTYPES["float16"] else "bfloat16"
+            dtype = self._default_dtype()
         model = build_model(self.files, parse_dtype(dtype), self.registry)
         return quantized_shapes(model) if quantization or self.quantization else self._as_stored(model)
 
     def fill(self, model: CausalLM) -> CausalLM:
         """A copy of a model from `build`, with the weights."""
         return filled(model, dict(quantizing(self.weights.read(self._as_stored(model)), model)))
+
+    def _default_dtype(self) -> str:
+        if default_device().platform == "cpu":
+            return "float32"
+        overflows = str(self.files.json(CONFIG).get("model_type")).startswith(_PAST_FLOAT16)
+        return "float16" if self.weights.dtype == DTYPES["float16"] and not overflows else "bfloat16"
 
     def _as_stored(self, model: CausalLM) -> CausalLM:
         return in_fp8(model, self.weights.fp8_projections(in_fp8(model, ())))

@@ -29,7 +29,11 @@ _OLDER = {  # Each field, another name for it, and its default.
     "use_conv_bias": ("mamba_conv_bias", True),
 }
 _LETTERS = {"linear_attention": "M", "mamba": "M", "full_attention": "*", "attention": "*", "mlp": "-", "moe": "E"}
-_NAMES = TensorNames(renames=((r"^embed_tokens\.", "embeddings."), (r"^norm\.", "norm_f.")), unused=(r"^mtp\.",))
+_NAMES = TensorNames(
+    renames=((r"^embed_tokens\.", "embeddings."), (r"^norm\.", "norm_f.")),
+    misspelt=((".embeddings.", ".embedding."),),
+    unused=(r"^mtp\.",),
+)
 
 
 class _Convolution(nnx.Module):

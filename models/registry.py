@@ -27,6 +27,8 @@ FAMILIES: Mapping[str, Callable[[Config, np.dtype], CausalLM]] = {
     "gemma3_text": build_gemma3,
     "gemma4": Gemma4,
     "gemma4_text": Gemma4,
+    "gemma4_unified": Gemma4,
+    "gemma4_unified_text": Gemma4,
     "gpt_oss": build_gpt_oss,
     "llama": build_llama,
     "ministral": build_mistral,

@@ -109,6 +109,8 @@ def flat_settings(config: Config) -> Config:
     """Of a model with one RoPE, in the newer spelling or the older."""
     settings = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
     outer = ("rope_theta", "partial_rotary_factor", "max_position_embeddings", "original_max_position_embeddings")
+    # Users add `rope_scaling` to configs whose base stands only in `rope_parameters`.
+    settings = settings.with_defaults(rope_theta=config.section("rope_parameters").get("rope_theta"))
     return settings.with_defaults(**{key: config.get(key) for key in outer})
 
 

@@ -110,7 +110,10 @@ class SafetensorsWeights:
         if head in shapes and _HEADS[0] not in leaves and (embedding := stored.get(_EMBEDDING)):
             # Tied weights may be saved under either name, or under both.
             if shapes.pop(embedding, None) and not _same_bits(shards.read(embedding), shards.read(head)):
-                raise ValueError(f"{self._folder}: tie_word_embeddings is true, but {head} differs from {embedding}")
+                raise ValueError(
+                    f"{self._folder}: tie_word_embeddings is true, but {head} differs from {embedding}: "
+                    "set it to false to use both"
+                )
             stored[_EMBEDDING] = head
         integers = {stored[leaf] for leaf, x in leaves.items() if not jnp.issubdtype(x.dtype, jnp.floating)}
         for key in sorted(shapes.keys() - integers - fp8.scale_names.keys()):
@@ -140,9 +143,10 @@ class SafetensorsWeights:
         return next((each for each in _HEADS if each in self._shards.shapes), _HEADS[0])
 
     def _stored_names(self, model: CausalLM) -> dict[str, str]:
-        names, found = {leaf: model._tensor_names.stored(leaf) for leaf in parameters(model)}, self._shards.shapes
-        prefix = max(_PREFIXES, key=lambda each: sum(each + name in found for name in names.values()))
-        return {leaf: self._head if leaf == _HEADS[0] else prefix + name for leaf, name in names.items()}
+        names, found = model._tensor_names, self._shards.shapes
+        bare = {leaf: names.stored(leaf) for leaf in parameters(model)}
+        prefix = max(_PREFIXES, key=lambda each: sum(each + name in found for name in bare.values()))
+        return {leaf: self._head if leaf == _HEADS[0] else names.spelling(prefix + bare[leaf], found) for leaf in bare}
 
 
 def _same_bits(a: np.ndarray, b: np.ndarray) -> bool:

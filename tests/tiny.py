@@ -68,7 +68,9 @@ FAMILIES = {
     "qwen3_moe": _EXPERTS | {"num_hidden_layers": 2, "num_experts": 6, "mlp_only_layers": [0], "norm_topk_prob": True},
     "gemma2": ALTERNATING | {"attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 24},
     "gemma4_text": GEMMA4,
-    "gpt_oss": ALTERNATING | {"num_local_experts": 16, "num_experts_per_tok": 2, "intermediate_size": 32},
+    "gpt_oss": ALTERNATING
+    | {"num_local_experts": 16, "num_experts_per_tok": 2, "intermediate_size": 32}
+    | {"swiglu_limit": 1.0},
     "bloom": dict.fromkeys(("head_dim", "num_key_value_heads", "max_position_embeddings"), ...)
     | {"num_hidden_layers": 2, "num_attention_heads": 6, "hidden_size": 96},
     "nemotron_h": NEMOTRON

@@ -159,7 +159,8 @@ def test_generation_config_applies_only_without_settings(llama, tmp_path, caplog
     assert tokens_of(llm.generate([1])) == tokens_of(llm.generate([1], params(7, temperature=0)))
     assert len(tokens_of(llm.generate([1], SamplingParams()))[0]) == 19
     copy.edit("generation_config.json", do_sample=True, top_k=64, top_p=None, repetition_penalty=1.1, num_beams=2)
-    expected = SamplingParams(temperature=0.5, max_tokens=7, top_k=64, repetition_penalty=1.1)
+    copy.edit("generation_config.json", suppress_tokens=[5])
+    expected = SamplingParams(temperature=0.5, max_tokens=7, top_k=64, repetition_penalty=1.1, logit_bias={5: -np.inf})
     assert copy.llm().get_default_sampling_params() == expected
     assert "sets num_beams" in caplog.text
 

@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+import transformers
 
 import transom
 from tests.engine.shapes import few_shapes
@@ -96,6 +97,8 @@ def test_older_flat_rope_spellings(type_key, llama, gemma, tmp_path):
     scaling = {type_key: "llama3"} | {key: value for key, value in LLAMA3_ROPE.items() if "rope" not in key}
     flat = {"rope_parameters": None, "rope_theta": 500, "rope_scaling": scaling, "head_dim": None}
     assert_dense_parity(llama.copy(tmp_path / "llama").edit(**flat))
+    added = {"rope_parameters": {"rope_type": "default", "rope_theta": 500}, "rope_scaling": scaling}
+    assert_dense_parity(llama.copy(tmp_path / "added").edit(**added))
 
     fields = {
         "rope_parameters": {
@@ -139,6 +142,15 @@ def test_multimodal_gemma_loads_its_text_part(model_type, text, tmp_path):
     assert_dense_parity(tiny)
     (tmp_path / "generation_config.json").unlink()
     assert eos_token_ids(transom.load(tmp_path).side_files, None) == {7}
+
+
+@pytest.mark.slow
+@pytest.mark.skipif("gemma4_unified" not in transformers.CONFIG_MAPPING, reason="this transformers lacks it")
+def test_a_unified_gemma_4_loads_its_text_part(tmp_path):
+    text = ALTERNATING | {"global_head_dim": 32, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+    vision = {"mm_embed_dim": 16, "mm_posemb_size": 8, "output_proj_dims": 16, "patch_size": 2}
+    fields = {"text_config": SIZES | text, "vision_config": vision, "audio_config": {"audio_embed_dim": 8}}
+    assert_dense_parity(Tiny.write(tmp_path, "gemma4_unified", std=0.1, **dict.fromkeys(SIZES, ...), **fields))
 
 
 @pytest.mark.slow

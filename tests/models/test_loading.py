@@ -1,4 +1,6 @@
 import json
+import re
+import types
 
 import huggingface_hub
 import jax
@@ -10,6 +12,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import transom
 from tests.tiny import FAMILIES, SIZES, Tiny
+from transom.models import loading
 
 NORM = "model.layers.1.input_layernorm.weight"
 
@@ -159,6 +162,23 @@ def test_a_bad_config_of_another_family_is_named(model_type, changes, message, t
     fields = {key: x for key, x in (SIZES | FAMILIES[model_type] | changes).items() if x is not ...}
     with pytest.raises(ValueError, match=message):
         transom.load(tmp_path, config=fields | {"model_type": model_type}, load_format="dummy")
+
+
+def test_nemotrons_embedding_has_two_spellings(tmp_path):
+    tiny = Tiny.write(tmp_path, "nemotron_h", **FAMILIES["nemotron_h"])
+    expected = transom.load(tmp_path)
+    for spelling in (".embedding.", ".embeddings."):
+        rewrite(
+            tiny, lambda tensors, s=spelling: {re.sub(r"\.embeddings?\.", s, name): x for name, x in tensors.items()}
+        )
+        assert_same_weights(transom.load(tmp_path), expected)
+
+
+@pytest.mark.parametrize(("model_type", "dtype"), [("llama", "float16"), ("gemma3_text", "bfloat16")])
+def test_a_gpu_keeps_float16_unless_the_family_overflows_it(model_type, dtype, tmp_path, monkeypatch):
+    monkeypatch.setattr(loading, "default_device", lambda: types.SimpleNamespace(platform="gpu"))
+    config = SIZES | {"model_type": model_type, "dtype": "float16"}
+    assert loading.Checkpoint.open(tmp_path, config=config, load_format="dummy").build(None).dtype == dtype
 
 
 def test_pickles_are_refused(copy):
