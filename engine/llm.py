@@ -145,7 +145,9 @@ class LLM:
         self._layout = self._attention.layout
         if self._layout.states and prefix_caching:
             if enable_prefix_caching:
-                raise ValueError("enable_prefix_caching does not work with recurrent layers, whose states are not kept")
+                raise ValueError(
+                    "enable_prefix_caching does not work with recurrent layers, a draft's too: no states are kept"
+                )
             logger.info("Prefix reuse is off: the states of recurrent layers are not kept")
             prefix_caching = False
         step_config = StepConfig(

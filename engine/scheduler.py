@@ -155,6 +155,8 @@ class Scheduler:
         """The places that rounds would need, if all of `chunks` decode, there is room, and drafting pays."""
         if len(chunks) > rounds.max_seqs or not all(chunk.decodes and chunk.request.started for chunk in chunks):
             return None
+        if rounds.back_off and all(request.max_len - 1 - start < rounds.per_call for request, start, _ in chunks):
+            return None  # Plain steps end them sooner than one call's rounds take.
         longer = [Chunk(request, start, start + rounds.gain + rounds.scratch) for request, start, _ in chunks]
         if max(chunk.stop for chunk in longer) > self._limits.max_model_len or self._spare_pages(longer) < 0:
             return None

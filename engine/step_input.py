@@ -71,7 +71,7 @@ class Bucket:
 
     @staticmethod
     def holding(batch: Batch, buckets: list["Bucket"]) -> "Bucket":
-        single = all(chunk.size == 1 and chunk.request.targets is None for chunk in batch.chunks)
+        single = all(chunk.decodes for chunk in batch.chunks)
         steps = batch.steps if batch.steps > 1 or single or batch.drafts else 0
         tokens = len(batch.chunks) if steps else sum(chunk.size for chunk in batch.chunks)
         kind = (bucket for bucket in buckets if (bucket.decode_steps, bucket.drafts) == (steps, batch.drafts))

@@ -1,6 +1,7 @@
 """Drafts by running a smaller model."""
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
 from transom.engine.checks import check_int
@@ -53,7 +54,9 @@ class DraftModel(Proposer):
 
     def propose(self, context: DraftContext) -> jax.Array:
         def advance(tokens: jax.Array, _: None, attend: Attend) -> tuple[jax.Array, None]:
-            return self._model.logits(self._model.hidden_states(tokens, attend)[-1]), None
+            logits = self._model.logits(self._pass(tokens, attend))[:, : context.target.vocab_size]
+            missing = context.target.vocab_size - logits.shape[1]
+            return jnp.pad(logits, ((0, 0), (0, missing)), constant_values=-jnp.inf), None
 
         return context._continue(advance, context.tokens[:, -1], None, range(1, len(self.parents) + 1))
 
@@ -65,13 +68,19 @@ class DraftModel(Proposer):
     def _observe(
         self, target: CausalLM, tokens: jax.Array, following: jax.Array, features: jax.Array | None, attend: Attend
     ) -> None:
-        self._model.hidden_states(tokens, attend)
+        self._pass(tokens, attend)
+
+    def _pass(self, tokens: jax.Array, attend: Attend) -> jax.Array:
+        return self._model.hidden_states(jnp.minimum(tokens, self._model.vocab_size - 1), attend)[-1]
 
 
 def _check_vocabulary(name: object, draft: CausalLM, target: CausalLM) -> None:
-    check_fit(name, "vocabulary", draft.vocab_size, target.vocab_size)
+    """Models with the same tokens may pad their vocabularies differently."""
     files = draft.side_files, target.side_files
-    if len({each.get("tokenizer.json") for each in files} - {None}) == 2:
+    tokenizers = {each.get("tokenizer.json") for each in files}
+    if None in tokenizers:
+        check_fit(name, "vocabulary", draft.vocab_size, target.vocab_size)
+    elif len(tokenizers) == 2:
         own, targets = (each.json("tokenizer.json").get("model", {}).get("vocab") for each in files)
         if own != targets:
             raise ValueError(f"{name} does not fit the model: its tokenizer.json has another vocabulary")

@@ -1,7 +1,6 @@
 """Drafts with an EAGLE-3 head."""
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 
 from transom.engine.checks import check_int
@@ -39,16 +38,18 @@ class Eagle3(Proposer):
         self.back_off = back_off
         self._source, self._revision, self._load_format = source, revision, load_format
         self._loaded: Eagle3Head | None = nnx.data(None)
+        self._depth = 0  # Of the model that it was loaded for.
 
     def bind(self, target: CausalLM) -> Proposer:
         target = as_decoder(target, self)
         bound = with_dtype(self, target.dtype)
         if bound._loaded is None:
             checkpoint = DraftCheckpoint.open(self._source, revision=self._revision, load_format=self._load_format)
-            bound._loaded = load_head(checkpoint, target)
+            bound._loaded, bound._depth = load_head(checkpoint, target), len(target.layers)
         head = bound._head
         check_fit(self._source, "vocabulary", head.vocab_size, target.vocab_size)
         check_fit(self._source, "width", head.fc.weight.shape[0] // len(head.taps), target.width)
+        check_fit(self._source, "number of layers", bound._depth, len(target.layers))
         bound.taps = head.taps
         return bound
 
@@ -59,8 +60,7 @@ class Eagle3(Proposer):
 
         assert context.features is not None
         first = context.sample(self._head.logits(context.features), 1)
-        rest = context._continue(advance, first, context.features, range(2, len(self.parents) + 1))
-        return jnp.concatenate([first[:, None], rest], axis=1)
+        return context._continue(advance, first, context.features, range(2, len(self.parents) + 1))
 
     @property
     def _head(self) -> Eagle3Head:

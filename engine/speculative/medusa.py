@@ -49,6 +49,7 @@ class Medusa(Proposer):
         self._paths = () if tree is None else _read_tree(tree)
         self._heads: Sequence[MedusaHead] | None = nnx.data(None)
         self._token_ids: jax.Array | None = nnx.data(None)
+        self._vocab_size = 0  # Of the model that it was loaded for.
 
     def bind(self, target: CausalLM) -> Proposer:
         target = as_decoder(target, self)
@@ -61,8 +62,10 @@ class Medusa(Proposer):
                 raise ValueError(f"tree is {depth} deep, and {self._source} has {available} heads")
             heads, ids = load_heads(checkpoint, target, depth)
             bound._heads, bound._token_ids = nnx.List(heads), None if ids is None else jnp.asarray(ids)
+            bound._vocab_size = target.vocab_size
         width, choices = bound._heads[0].lm_head.weight.shape
         check_fit(self._source, "width", width, target.width)
+        check_fit(self._source, "vocabulary", bound._vocab_size, target.vocab_size)
         check_int("each rank in tree", max(map(max, bound._paths)), 0, choices - 1)
         bound.parents = tuple(bound._paths.index(path[:-1]) if path[1:] else -1 for path in bound._paths)
         bound.taps = (len(target.layers),)

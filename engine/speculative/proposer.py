@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from typing import Any
 
 import jax
@@ -47,10 +47,14 @@ class DraftContext:
 
         It uses the same settings and random numbers, so equal logits give equal tokens, unless `top_k` or
         `top_p` cuts after the 128 likeliest: drafts are not worth the search for that place.
+        Penalties count the sequence, and not the round's earlier drafts.
         """
+        return self._sample_after(None, logits, depth)
+
+    def _sample_after(self, drafts: jax.Array | None, logits: jax.Array, depth: jax.typing.ArrayLike) -> jax.Array:
         inputs, lengths = self._inputs, self.lengths + depth - 1
         settings = Settings._make(inputs.settings)._replace(reports_top=jnp.zeros_like(inputs.settings[0]))
-        adjust = self._adjustments and self._adjustments.applied_to(inputs.slots, lengths, settings)
+        adjust = self._adjustments and self._adjustments.applied_to(inputs.slots, lengths, settings, drafts)
         logits = gathered(logits.astype(jnp.float32))
         return sample(logits, settings, inputs.keys, lengths, adjust=adjust, rough=True).tokens
 
@@ -61,8 +65,9 @@ class DraftContext:
         carry: Any,
         depths: range,
     ) -> jax.Array:
-        """Drafts at each of `depths`, from `advance(tokens, carry, attend) -> (logits, carry)`.
+        """A chain of drafts, from `advance(tokens, carry, attend) -> (logits, carry)` at each of `depths`.
 
+        If those begin at 2, `tokens` is the first draft.
         Its layers store their first keys at the last token's place, and later ones after that. Recurrent
         layers advance a copy of their states.
         """
@@ -70,23 +75,23 @@ class DraftContext:
         assert plan is not None
         rows = self._inputs._replace(slots=jnp.arange(len(tokens), dtype=jnp.int32))
 
-        def one(
-            state: tuple[Cache, jax.Array, Any], index: jax.Array
-        ) -> tuple[tuple[Cache, jax.Array, Any], jax.Array]:
-            cache, tokens, carry = state
+        def one(state: tuple[Cache, jax.Array, jax.Array, Any], index: jax.Array) -> tuple[Any, None]:
+            cache, tokens, drafts, carry = state
             inputs = rows.ending_at(jnp.where(self.lengths > 0, self.lengths + index, 0))
             logits, carry = advance(tokens, carry, PagedAttend(cache, plan, inputs, longest=1))
-            tokens = self.sample(logits, depths.start + index)
-            return (cache, tokens, carry), tokens
+            tokens = self._sample_after(drafts, logits, depths.start + index)
+            return (cache, tokens, jnp.where(columns == depths.start + index, tokens[:, None], drafts), carry), None
 
+        columns = jnp.arange(1, depths.stop, dtype=jnp.int32)[None]
+        drafts = jnp.where(columns < depths.start, tokens[:, None], -1)
         cache = self._cache._replace(states=jax.tree.map(lambda x: x[self._inputs.slots], self._cache.states))
         # A loop cuts a round's CUDA graph in three, and one layer is over before the host has launched the next.
         unroll = len(plan.places) == 1 and default_device().platform != "cpu"
         indices = jnp.arange(len(depths), dtype=jnp.int32)
-        (cache, _, _), drafts = lax.scan(one, (cache, tokens, carry), indices, unroll=unroll)
+        (cache, _, drafts, _), _ = lax.scan(one, (cache, tokens, drafts, carry), indices, unroll=unroll)
         self._cache.pages[:] = cache.pages
         self._cache.scales.update(cache.scales)
-        return drafts.T
+        return drafts
 
 
 class Proposer(nnx.Module):
@@ -138,13 +143,18 @@ def bind_proposer(speculative: Any, target: CausalLM) -> Proposer | None:
     proposer, name, found = with_dtype(bound, None), type(bound).__name__, anatomy(target)
     if type(proposer).propose is Proposer.propose:
         raise ValueError(f"{name} must define propose")
+    for field in ("parents", "taps"):
+        if not isinstance(value := getattr(proposer, field), Sized):
+            raise ValueError(f"{name}.{field} must be a sequence of ints, got {value!r}")
     check_int(f"the number of {name}'s parents", len(proposer.parents), 1, MAX_DRAFTS)
     proposer.parents = nnx.static(
         tuple(check_int(f"{name}.parents[{n}]", parent, -1, n - 1) for n, parent in enumerate(proposer.parents))
     )
     if found.recurrent and Tree(tuple(proposer.parents)).branches:
         raise ValueError(f"{name} drafts a tree, and a model with recurrent layers can verify only a chain")
-    proposer.taps = tuple(check_int(f"each of {name}.taps", tap, 0, len(found.result) - 1) for tap in proposer.taps)
+    proposer.taps = nnx.static(
+        tuple(check_int(f"each of {name}.taps", tap, 0, len(found.result) - 1) for tap in proposer.taps)
+    )
     proposer.lookback = check_int(f"{name}.lookback", proposer.lookback, 1, 2**20)
     proposer.back_off = check_flag(f"{name}.back_off", proposer.back_off)
     return proposer

@@ -46,7 +46,8 @@ def run_round(
     if tree.branches and (sink_tokens := max(reach.sink_tokens for reach in config.layout.groups)):
         drafts = jnp.where(cached[:, None] < sink_tokens, -1, drafts)  # Attention finds sink tokens by their places.
     tokens = jnp.concatenate([roots[:, None], drafts], axis=1)
-    states, attend = _score(model, cache, jnp.maximum(tokens, 0), fed(tree.nodes), tree, config)
+    # In place of no guess stands a token that the model takes anyway, since a value that is not finite would spread.
+    states, attend = _score(model, cache, jnp.where(tokens < 0, roots[:, None], tokens), fed(tree.nodes), tree, config)
     drawn = _draw(float_logits(model, states[-1]), tokens, state, fed(1), tree, config)
     path, counts = tree.accept(tokens, drawn.tokens)
 

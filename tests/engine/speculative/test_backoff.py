@@ -1,5 +1,6 @@
 """Backing off, against calls whose costs are made up."""
 
+import dataclasses
 import types
 
 import pytest
@@ -63,3 +64,11 @@ def test_the_loop_charges_each_call_its_own_time(monkeypatch, round_cost, low, h
     expected = expected_answer(0, [1, 2], 802, engine.layout.groups)
     assert out.token_ids[: len(expected)] == expected
     assert low < sum(batch.drafts for batch in engine.runner.batches) / len(engine.runner.batches) < high
+
+
+@pytest.mark.parametrize(("max_tokens", "drafts"), [(4, False), (5, True)])
+def test_an_answer_shorter_than_a_call_is_not_drafted(max_tokens, drafts):
+    engine = FakeEngine((5,), max_len=900, rounds=(4, 16, 0, 4))
+    engine.scheduler._limits = dataclasses.replace(engine.limits, rounds=engine.limits.rounds._replace(back_off=True))
+    engine.run([1, 2], SamplingParams(max_tokens=max_tokens, ignore_eos=True))
+    assert any(batch.drafts for batch in engine.runner.batches) == drafts

@@ -13,7 +13,7 @@ from tests.engine.shapes import few_shapes
 from tests.engine.speculative import heads
 from tests.engine.speculative.heads import EAGLE_CONFIG, publish
 from tests.engine.speculative.scripted import recording
-from tests.tiny import GEMMA, VOCAB, Tiny, params, random_prompts
+from tests.tiny import GEMMA, SIZES, VOCAB, Tiny, params, random_prompts
 
 PROMPT = 6
 TREE = [[0, 0, 0], [1, 0], [0, 2, 1], [3]]
@@ -186,3 +186,15 @@ def test_medusa_heads_that_do_not_fit_are_named(tiny, medusa, tmp_path, change, 
     publish(tmp_path, "medusa_lm_head.pt", tensors, {})
     with pytest.raises(ValueError, match=message):
         tiny.llm(speculative=transom.Medusa(tmp_path, tree))
+
+
+@pytest.mark.parametrize(
+    ("kind", "change", "message"),
+    [("Medusa", {"vocab_size": 200}, "vocabulary is 256"), ("Eagle3", {"num_hidden_layers": 9}, "layers is 4")],
+)
+def test_a_loaded_head_is_checked_against_each_target(kind, change, message, tmp_path):
+    config = SIZES | {"model_type": "llama"}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 1, "medusa_num_heads": 2}))
+    first, other = (transom.load(tmp_path, config=config | each, load_format="dummy") for each in ({}, change))
+    with pytest.raises(ValueError, match=message):
+        getattr(transom, kind)(tmp_path, load_format="dummy").bind(first).bind(other)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 import transom
 from tests.engine.shapes import few_shapes
@@ -61,7 +62,11 @@ def test_ngram_sees_cached_prompts_and_the_tokens_of_plain_steps(gemma):
 def test_a_model_that_drafts_for_itself_is_always_right(gemma):
     """So its own pages are right after chunks, cache hits, copies, preemption and plain steps."""
     prompts = [random_prompts(22)[0] + tail for tail in random_prompts(1, 9, 30, seed=1)]
-    settings = [params(60, temperature=0), params(50, n=2, top_k=7, logit_bias={3: 4.0}), params(60, top_p=0.8)]
+    settings = [
+        params(60, temperature=0, frequency_penalty=1.0),
+        params(50, n=2, top_k=7, logit_bias={3: 4.0}),
+        params(60, top_p=0.8),
+    ]
     sizes = {"max_model_len": 128, "kv_cache_memory_bytes": 144 * 1024, "max_num_batched_tokens": 20}
     llm = few_shapes(gemma.llm(speculative=transom.DraftModel(gemma.folder), **sizes))
     results = llm.generate(prompts, settings)
@@ -90,6 +95,34 @@ def test_a_draft_of_another_shape_drafts_its_own_greedy_answer_within_the_budget
     plain.update_params(changed)
     assert_same_answers(*(each.generate(random_prompts(7), params(9)) for each in (llm, plain)))
     np.testing.assert_allclose(llm.score(random_prompts(20)), plain.score(random_prompts(20)), atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [250, 260])
+def test_a_draft_may_pad_the_same_tokens_differently(llama, size):
+    model = transom.load(llama.folder, dtype="float32")
+    model.side_files = model.side_files.updated({"tokenizer.json": b"{}"})
+    draft, ids = jax.tree.map(lambda x: x, model), np.arange(size) % model.vocab_size
+    draft.embed_tokens.weight = nnx.Param(model.embed_tokens.weight[ids])
+    draft.lm_head.weight, draft.vocab_size = nnx.Param(model.lm_head.weight[:, ids]), size
+    proposer, seen = recording(transom.DraftModel(draft, 1))
+    prompts = np.array([[255, 7, 9], [3, 4, 5]])
+    out = transom.generate(
+        model, prompts, np.array([3, 3]), max_new_tokens=16, temperature=0, ignore_eos=True, speculative=proposer
+    )
+    texts = np.hstack([prompts, out.tokens])
+    np.testing.assert_array_equal(llama.logits(texts)[:, 2:-1].argmax(-1), out.tokens)
+    for text, [guess] in seen():
+        assert text[:19] in texts[:, : len(text)].tolist()
+        assert guess == llama.logits([np.minimum(text, size - 1)])[0, -1, :size].argmax()
+
+
+@pytest.mark.slow
+def test_a_prompt_fed_one_token_at_a_time_is_shown_as_it_is(llama):
+    proposer, seen = recording(transom.NGram(back_off=False))
+    [result] = few_shapes(llama.llm(speculative=proposer, chunk=1)).generate(random_prompts(9), params(20))
+    whole = result.prompt_token_ids + result.outputs[0].token_ids
+    assert all(text[: len(whole)] == whole[: len(text)] for text, _ in seen())
 
 
 def test_a_draft_with_another_vocabulary_is_named(gemma, tmp_path):

@@ -11,9 +11,9 @@ import pytest
 import transom
 from tests.engine.fake_device import assert_no_page_is_lost
 from tests.engine.shapes import few_shapes
-from tests.engine.speculative.scripted import CHAIN, TREE, Scripted, assert_same_answers
+from tests.engine.speculative.scripted import CHAIN, TREE, Scripted, assert_same_answers, recording
 from tests.engine.test_paging import around_launch, fill_free_pages, pool
-from tests.tiny import VOCAB, params, random_prompts
+from tests.tiny import SMALL, VOCAB, params, random_prompts
 from transom.engine import limits, programs
 from transom.engine.speculative.tree import Tree
 
@@ -141,12 +141,16 @@ def test_generate_under_jit_is_unchanged(gemma, llama, kind):
         mock.Mock(prompt_token_ids=row[:length].tolist(), outputs=[mock.Mock(token_ids=answer.tolist())])
         for row, length, answer in zip(tokens, lengths, whole.tokens, strict=True)
     ]
-    proposer = {"ngram": transom.NGram(3), "draft": transom.DraftModel(draft, 2), "tree": Scripted(texts, MIXED, TREE)}
+    ngram, seen = recording(transom.NGram(3))
+    proposer = {"ngram": ngram, "draft": transom.DraftModel(draft, 2), "tree": Scripted(texts, MIXED, TREE)}
     out = jax.jit(lambda model, each: run(model, speculative=each, stop_token_ids=stop))(model, proposer[kind])
     ended = np.cumsum(np.pad(np.isin(whole.tokens, stop), ((0, 0), (1, 0))), axis=1)[:, :-1] > 0
     np.testing.assert_array_equal(out.lengths, np.minimum(whole.lengths, (~ended).sum(axis=1)))
     np.testing.assert_array_equal(out.tokens, np.where(ended, 0, whole.tokens))
     np.testing.assert_allclose(out.logprobs, np.where(ended, 0, whole.logprobs), rtol=0, atol=1e-4)
+    wholes = [each.prompt_token_ids + each.outputs[0].token_ids for each in texts]
+    for text, _ in seen() if kind == "ngram" else ():
+        assert text in [each[: len(text)] for each in wholes]
 
 
 def test_accept_finds_the_longest_path_in_any_tree():
@@ -187,6 +191,7 @@ def test_drafts_outside_the_vocabulary_are_no_guesses(gemma):
         (lambda: "ngram", "speculative must be a proposer"),
         (lambda: transom.NGram(0), "num_tokens must be an integer from 1 to 127"),
         (lambda: transom.NGram(16), "16 drafts need max_num_batched_tokens of at least 17"),
+        (lambda: Wild([], 3), "Wild.parents must be a sequence of ints, got 3"),
         (lambda: Wild([], ()), "the number of Wild's parents"),
         (lambda: Wild([1, 2], (-1, 1)), r"Wild.parents\[1\] must be an integer from -1 to 0"),
         (lambda: Wild([1, 2]), r"Wild.propose must return integers of shape \[1, 4\], got int32\[1, 2\]"),
@@ -195,6 +200,14 @@ def test_drafts_outside_the_vocabulary_are_no_guesses(gemma):
 def test_a_bad_proposer_is_named(llama, make, message):
     with pytest.raises(ValueError, match=message):
         llama.llm(speculative=make(), max_num_batched_tokens=16).generate([1], params(3))
+
+
+@pytest.mark.slow
+def test_no_guess_feeds_no_token_that_plain_decoding_avoids(llama):
+    model = transom.load(llama.folder, dtype="float32")
+    model.embed_tokens.weight[...] = model.embed_tokens.weight[...].at[0].set(np.inf)
+    llm = transom.LLM(model, speculative=Wild([-1] * 4), **SMALL)
+    assert llm.generate([1, 2], params(8, logit_bias={0: -np.inf}))[0].outputs[0].finish_reason == "length"
 
 
 def test_beam_search_is_refused(llama):
