@@ -10,13 +10,11 @@ the engine's own, 64 times in one jitted loop with no scheduler.
 import argparse
 import gc
 import importlib.util
-import json
 import os
 import statistics
 import tempfile
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -35,6 +33,7 @@ SHAPES = {
     "llama-3.1-8b": (32, 4096, 14336, 32, 8, 128, 128256, 131072, False),
 }
 GPU_CASES = ["llama-3.1-8b:1:1024", "llama-3.1-8b:64:2048", "llama-3.2-1b:1:1024", "llama-3.2-1b:64:1024"]
+GPU_CASES += ["llama-3.1-8b+fp8:1:1024"]
 CPU_CASES = ["smollm2-135m:1:128", "smollm2-135m:8:128"]
 BARE_STEPS = 64
 
@@ -45,10 +44,11 @@ def config_of(shape: str) -> dict[str, Any]:
     return dict(zip(FIELDS, SHAPES[shape], strict=True))
 
 
-def dummy_model(config: dict[str, Any]) -> transom.models.CausalLM:
+def dummy_model(config: dict[str, Any], quantization: str | None = None) -> transom.models.CausalLM:
     with tempfile.TemporaryDirectory() as folder:
-        (Path(folder) / "config.json").write_text(json.dumps({"model_type": "llama"} | config))
-        return transom.load(folder, load_format="dummy")
+        return transom.load(
+            folder, config={"model_type": "llama"} | config, load_format="dummy", quantization=quantization
+        )
 
 
 def keep_few_steps(llm: transom.LLM, batch: int) -> None:
@@ -142,7 +142,7 @@ def bytes_per_step(model: Any, config: dict[str, Any], batch: int, context: int)
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", metavar="SHAPE:BATCH:CONTEXT", help=f"shapes: {', '.join(SHAPES)}")
+    parser.add_argument("cases", nargs="*", metavar="SHAPE[+fp8]:BATCH:CONTEXT", help=f"shapes: {', '.join(SHAPES)}")
     parser.add_argument("--repeats", type=int, default=3, help="pairs of answers to take the median of")
     args = parser.parse_args()
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The peer needs memory too.
@@ -150,13 +150,13 @@ def main() -> None:
     on_gpu = device.platform == "gpu"
     cases = [case.split(":") for case in args.cases or (GPU_CASES if on_gpu else CPU_CASES)]
     cases = [(name, int(batch), int(context)) for name, batch, context in cases]
-    configs = {name: config_of(name) for name, _, _ in cases}
+    configs = {name: config_of(name.partition("+")[0]) for name, _, _ in cases}
     timing = {"steps": 256 if on_gpu else 64, "repeats": args.repeats}
 
     # The peer goes first and frees its memory, so that LLM can run with its default settings.
     peers = {}
     if importlib.util.find_spec("flashinfer" if on_gpu else "transformers"):
-        for name, *size in cases:
+        for name, *size in (case for case in cases if case[0] in SHAPES):  # It has no FP8.
             config = configs[name]
             peers[name, *size] = (
                 graph_step_seconds(config, *size)
@@ -169,7 +169,7 @@ def main() -> None:
     print("| shape | batch x context | attention | floor | bare | Transom | peer | speed against peer |")
     print("|" + "---|" * 8)
     for name, config in configs.items():
-        model = dummy_model(config)
+        model = dummy_model(config, name.partition("+")[2] or None)
         with transom.LLM(model) as llm:
             if on_gpu:
                 llm.warmup()
@@ -179,7 +179,7 @@ def main() -> None:
                 row = [name, f"{size[0]} x {size[1]:,}", llm.stats()["attention_backend"]]
                 row += [f"{floor * 1e3:.2f}", f"{bare_step_seconds(llm, *size) * 1e3:.3f}" if on_gpu else ""]
                 row += [f"{ours * 1e3:.3f}"]
-                row += [f"{peer * 1e3:.3f}", f"{peer / ours:.2f}x"] if peer else ["not installed", ""]
+                row += [f"{peer * 1e3:.3f}", f"{peer / ours:.2f}x"] if peer else ["none", ""]
                 print(f"| {' | '.join(row)} |", flush=True)
         del model
         gc.collect()

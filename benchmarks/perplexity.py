@@ -21,12 +21,11 @@ SETTINGS = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path, help="UTF-8 prose; line breaks and runs of spaces become one space")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--tokens", type=int, default=4000)
-    parser.add_argument("--dtype", help="default: float32 on a CPU, 16 bits on a GPU")
     args = parser.parse_args()
     text = " ".join(args.text.read_text("utf-8-sig").split())
-    model, baseline = transom.load(args.model, dtype=args.dtype), None
+    model, baseline = transom.load(args.model), None
     print("| Setting | Perplexity | Against the first |\n|---|---|---|")
     for name, options in SETTINGS.items():
         with transom.LLM(model, max_model_len=args.tokens, **{"kv_cache_dtype": "bfloat16"} | options) as llm:

@@ -71,9 +71,11 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", default=WORKLOADS, metavar="IN/OUT", help="or `rollouts`")
     parser.add_argument("--shape", choices=SHAPES, default="llama-3.1-8b" if on_gpu else "smollm2-135m")
     parser.add_argument("--answers", type=int, default=256 if on_gpu else 8)
+    parser.add_argument("--quantization")
+    parser.add_argument("--kv-cache-dtype")
     args = parser.parse_args()
     config = config_of(args.shape)
-    with transom.LLM(dummy_model(config)) as llm:
+    with transom.LLM(dummy_model(config, args.quantization), kv_cache_dtype=args.kv_cache_dtype) as llm:
         llm.warmup()
         print(f"{args.shape} on {jax.devices()[0].device_kind}, JAX {jax.__version__}:")
         report(llm, config["vocab_size"], args.workloads, args.answers)

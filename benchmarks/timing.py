@@ -26,3 +26,14 @@ def read_ceiling() -> float:
     total = jax.jit(jnp.sum)
     calls = 1 if jax.default_backend() == "cpu" else 50
     return x.nbytes / seconds_per_call(lambda: total(x), jax.block_until_ready, calls=calls)
+
+
+def matmul_peak(dtype: jax.typing.DTypeLike) -> float:
+    """Operations per second in the best of some large square matmuls of random numbers."""
+    on_cpu, multiply = jax.default_backend() == "cpu", jax.jit(jnp.matmul)
+
+    def rate(size: int) -> float:
+        a, b = jax.random.normal(jax.random.key(0), (2, size, size), dtype)
+        return 2 * size**3 / seconds_per_call(lambda: multiply(a, b), jax.block_until_ready, calls=2 if on_cpu else 50)
+
+    return max(map(rate, (1024, 2048) if on_cpu else (4096, 8192)))
