@@ -38,6 +38,7 @@ from transom.engine.outputs import NOT_FINITE
 from transom.engine.server.settings import API_KEY_VARIABLE, Settings
 from transom.models.causal_lm import dtype_of
 from transom.models.loading import Checkpoint
+from transom.models.quantization import held_in_fp8
 from transom.models.saving import check_destination
 from transom.models.weights import DTYPES
 from transom.pallas_kernels import dispatch
@@ -172,7 +173,7 @@ def _convert(args: argparse.Namespace) -> None:
     with jax.default_device(dispatch.host_device()):  # The model need not fit the GPU.
         model = checkpoint.fill(checkpoint.build(args.dtype or checkpoint.weights.dtype, **given(args, WEIGHT_FLAGS)))
     transom.save(model, args.dest, overwrite=args.overwrite)
-    print(f"Saved {args.dest} in {dtype_of(model)}", file=sys.stderr)
+    print(f"Saved {args.dest} in {'FP8 and ' * bool(held_in_fp8(model))}{dtype_of(model)}", file=sys.stderr)
 
 
 def _parser() -> Parser:

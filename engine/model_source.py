@@ -14,11 +14,11 @@ from transom.engine.devices import Devices
 from transom.models import CausalLM
 from transom.models.decoder import Decoder
 from transom.models.foreign.pieces import as_dtype
-from transom.models.foreign.plan import plan
+from transom.models.foreign.plan import plan, stored_in_fp8
 from transom.models.foreign.renaming import Rename, check_rename
 from transom.models.hub import Source
 from transom.models.loading import Checkpoint, ConfigSource, read_side_files
-from transom.models.quantization import check_quantization, in_fp8, quantized_shapes, quantizing, scaled_among
+from transom.models.quantization import check_quantization, held_in_fp8, in_fp8, quantized_shapes, quantizing
 from transom.models.registry import Registry
 from transom.models.sharding import check_mesh, put
 from transom.models.weights import filled, parameters, parse_dtype, with_dtype
@@ -106,8 +106,8 @@ def read_weights(tree: Any, model: CausalLM, rename: Rename | None = None) -> It
     tensors = parameters(tree)
     if "" in tensors:
         raise ValueError(f"expected a model, its nnx.state or nested dicts of arrays, got {type(tree).__name__}")
-    stored = scaled_among(model, tensors)
-    if wide := stored - scaled_among(model, parameters(model)):
+    stored = stored_in_fp8("the model", model, tensors, rename)
+    if wide := stored - held_in_fp8(model):
         raise ValueError(f"{min(wide)} is given in FP8, and the LLM does not hold it so: create one with quantization=")
     recipes = plan("the model", in_fp8(model, stored), tensors, rename)
     used = {piece.tensor for recipe in recipes.values() for piece in recipe.pieces}

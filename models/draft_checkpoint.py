@@ -75,5 +75,7 @@ class DraftCheckpoint:
         if (tensors := self.tensors) is None:
             return filled(module, dict(DummyWeights(self.config).read(module)))
         shapes = {name: tensors.shapes[name] for name in among}
+        if isinstance(tensors, Shards):
+            tensors.check_dtypes(among)
         recipes = recipes_for(module, stored_name, shapes)
         return filled(module, dict(read_leaves(self.name, module, recipes, shapes, tensors.read)))

@@ -18,7 +18,7 @@ from transom.models.files import CONFIG, SIDE_FILES, SideFiles
 from transom.models.foreign.renaming import Rename, check_rename
 from transom.models.orbax_folders import find_tree, latest_step
 from transom.models.orbax_weights import OrbaxWeights
-from transom.models.published_fp8 import describes_fp8
+from transom.models.published_fp8 import stays_in_fp8
 from transom.models.quantization import check_quantization, in_fp8, quantized_shapes, quantizing
 from transom.models.registry import Registry, build_model
 from transom.models.safetensors_weights import INDEX_FILE, SINGLE_FILE, SafetensorsWeights, shard_names
@@ -109,7 +109,7 @@ class Checkpoint:
             files = donor.updated(dict(files.contents) | {CONFIG: donor.get(CONFIG)})
         if files.get(CONFIG) is None:
             raise FileNotFoundError(f"{config or source} has no {CONFIG}: pass config= for weights that come without")
-        announced = describes_fp8(settings := Config(files.json(CONFIG)))
+        announced = stays_in_fp8(settings := Config(files.json(CONFIG)))
         if load_format == "dummy":
             return cls(files, DummyWeights(settings), registry, "fp8" if announced else None)
         if not hub.is_local(source):

@@ -16,10 +16,9 @@ import numpy as np
 from flax import traverse_util
 from tqdm.auto import tqdm
 
-from transom.models.foreign.plan import plan
+from transom.models.foreign.plan import plan, stored_in_fp8
 from transom.models.foreign.renaming import OPTIMISER, Rename
 from transom.models.orbax_tensors import OrbaxTensors, cause
-from transom.models.quantization import scaled_among
 from transom.models.weights import FLOAT32
 from transom.pallas_kernels.storage import FP8
 
@@ -50,7 +49,7 @@ class OrbaxWeights:
         return sizes.most_common(1)[0][0]
 
     def fp8_projections(self, model: Any) -> Collection[str]:
-        return scaled_among(model, self._tensors)
+        return stored_in_fp8(self._path, model, self._tensors, self._rename)
 
     def read(self, model: Any) -> Iterator[tuple[str, jax.Array]]:
         """Each tensor is read once, however many layers it stacks. A leaf's pieces wait on the device for the last."""

@@ -18,8 +18,8 @@ _SCALE_SUFFIXES = ("_scale", "_scale_inv")  # Both multiply.
 _MODELOPT_ALGORITHMS = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO")
 
 
-def describes_fp8(config: Config) -> bool:
-    """Whether a `config.json` announces FP8 weights. It raises for a quantisation that cannot be read."""
+def stays_in_fp8(config: Config) -> bool:
+    """Whether a `config.json` announces FP8 weights without blocks. It raises for what cannot be read."""
     section = config.section("quantization_config")
     method = section.get("quant_method", "modelopt" if section.get("quant_algo") else None)
     if not section.fields or (config.get("model_type"), method) == ("gpt_oss", "mxfp4"):
@@ -30,24 +30,24 @@ def describes_fp8(config: Config) -> bool:
         raise section.error("quant_algo", f"cannot be read: {', '.join(_MODELOPT_ALGORITHMS)} can")
     if section.get("transform_config"):
         raise ValueError(f"{section.name} has a transform_config, and weights with rotations cannot be read")
-    _check_blocks(section, "weight_block_size")
+    blocks = _blocks(section, "weight_block_size")
     groups = section.section("config_groups")
     schemes = [groups.section(name).section("weights") for name in groups.fields]
     for weights in (each for each in schemes if each.fields):
         for key, needed in (("type", "float"), ("num_bits", 8), ("symmetric", True)):
             if weights.get(key, needed) != needed:
                 raise weights.error(key, "cannot be read: FP8 weights can")
-        _check_blocks(weights, "block_structure")
-        _check_blocks(weights, "group_size")
-    return method != "compressed-tensors" or any(each.fields for each in schemes)
+        blocks += _blocks(weights, "block_structure") + _blocks(weights, "group_size")
+    return not blocks and (method != "compressed-tensors" or any(each.fields for each in schemes))
 
 
-def _check_blocks(section: Config, key: str) -> None:
-    """A block's size is then known from the number of scales, even if the last one is cut short."""
+def _blocks(section: Config, key: str) -> list[int]:
+    """A size that is a power of two is known from the number of scales, even if the last one is cut short."""
     value = section.get(key, [])
-    sizes = value if isinstance(value, list) else [value]
+    sizes = list(value) if isinstance(value, list) else [value]
     if not all(isinstance(size, int) and size.bit_count() == 1 for size in sizes):
         raise section.error(key, "cannot be read: blocks must be powers of two")
+    return sizes
 
 
 class Fp8Matrices:

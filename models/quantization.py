@@ -34,11 +34,8 @@ def projections(model: Any) -> dict[str, Linear | ExpertLinear]:
     return {path: module for path, module in found.items() if type(module) in (Linear, ExpertLinear)}
 
 
-def scaled_among(model: Any, tensors: Iterable[str]) -> set[str]:
-    """The projections whose scales are among the names of a tree's tensors, under any root."""
-    scales = [name.replace("/", ".") for name in tensors if name.endswith("weight_scale")]
-    owners = {name[name.rfind("layers.") :].rpartition(".")[0] for name in scales}
-    return owners & projections(model).keys() if owners else owners
+def held_in_fp8(model: Any) -> set[str]:
+    return {path for path, module in projections(model).items() if module.weight_scale is not None}
 
 
 def quantized_shapes(model: Module) -> Module:
@@ -87,4 +84,5 @@ def _input_axis(module: Linear | ExpertLinear) -> int:
 
 
 def _beside(leaf: Any, shape: tuple[int, ...], dtype: Any) -> Any:
-    return jax.ShapeDtypeStruct(shape, dtype, sharding=passing_place(shape, leaf.sharding))
+    """Split along its first axis or not at all, since pieces are joined along a later one."""
+    return jax.ShapeDtypeStruct(shape, dtype, sharding=passing_place(shape[:1], leaf.sharding))

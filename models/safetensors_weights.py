@@ -54,28 +54,41 @@ class Shards:
         self.paths: dict[str, Path] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.dtypes: dict[str, str] = {}
+        self._starts: dict[str, int] = {}
         index = _read_index(folder) if len(names) > 1 else {}
         for path in (folder / name for name in names):
             if not path.is_file():
                 raise FileNotFoundError(f"the shard {path} is missing")
             try:
-                shard = safe_open(path, framework="numpy")
+                safe_open(path, framework="numpy")  # It checks the header against the file.
             except SafetensorError as error:
                 raise ValueError(f"the shard {path} is truncated or corrupt: {error}") from None
-            for key in list(shard.keys()):
+            with path.open("rb") as file:
+                header, start = json.loads(file.read(int.from_bytes(file.read(8), "little"))), file.tell()
+            header.pop("__metadata__", None)
+            for key, tensor in sorted(header.items()):
                 # Older checkpoints store RoPE's frequencies, which follow from the config.
                 if index.get(key, path.name) == path.name and not key.endswith("rotary_emb.inv_freq"):
-                    tensor = shard.get_slice(key)
-                    self.paths[key], self.dtypes[key] = path, tensor.get_dtype()
-                    self.shapes[key] = tuple(tensor.get_shape())
+                    self.paths[key], self.dtypes[key], self.shapes[key] = path, tensor["dtype"], tuple(tensor["shape"])
+                    self._starts[key] = start + tensor["data_offsets"][0]
+
+    def check_dtypes(self, names: Collection[str]) -> None:
+        """These tensors have no scales, so they must be wide floats, or MXFP4's bytes."""
+        for name in sorted(names):
+            allowed = ["U8"] if name.endswith(MXFP4_SUFFIXES) else list(_STORED_DTYPES)
+            if self.dtypes[name] not in allowed:
+                raise ValueError(
+                    f"{self.paths[name]}: {name} is stored as {self.dtypes[name]}, not {', '.join(allowed)}"
+                )
 
     def read(self, name: str) -> np.ndarray:
-        if self.dtypes[name] == STORED_FP8:  # safetensors knows no NumPy type for it.
-            with self.paths[name].open("rb") as file:
-                start, stop = json.loads(file.read(int.from_bytes(file.read(8), "little")))[name]["data_offsets"]
-                return np.fromfile(file, np.uint8, stop - start, offset=start).view(FP8).reshape(self.shapes[name])
-        with safe_open(self.paths[name], framework="numpy") as shard:
-            return shard.get_tensor(name)
+        """safetensors has no NumPy type for FP8, and each time that it opens a file it parses the whole header."""
+        path, shape = self.paths[name], self.shapes[name]
+        if (dtype := (_STORED_DTYPES | {STORED_FP8: FP8}).get(self.dtypes[name])) is None:
+            with safe_open(path, framework="numpy") as shard:
+                return shard.get_tensor(name)
+        data = np.fromfile(path, np.uint8, math.prod(shape) * dtype.itemsize, offset=self._starts[name])
+        return data.view(dtype).reshape(shape)
 
 
 class SafetensorsWeights:
@@ -116,12 +129,7 @@ class SafetensorsWeights:
                 )
             stored[_EMBEDDING] = head
         integers = {stored[leaf] for leaf, x in leaves.items() if not jnp.issubdtype(x.dtype, jnp.floating)}
-        for key in sorted(shapes.keys() - integers - fp8.scale_names.keys()):
-            allowed = ["U8"] if key.endswith(MXFP4_SUFFIXES) else list(_STORED_DTYPES)
-            if shards.dtypes[key] not in allowed:
-                raise ValueError(
-                    f"{shards.paths[key]}: {key} is stored as {shards.dtypes[key]}, not {', '.join(allowed)}"
-                )
+        shards.check_dtypes(shapes.keys() - integers - fp8.scale_names.keys())
         recipes = recipes_for(model, stored.__getitem__, shapes, interleaved=names.interleaved_experts)
         kept = {part for leaf, x in leaves.items() if x.dtype == FP8 for part in recipes[leaf].parts}
         widened = (fp8.scale_names.keys() & shapes.keys()) - kept

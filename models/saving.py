@@ -11,7 +11,7 @@ from transom.models.causal_lm import CausalLM, dtype_of
 from transom.models.decoder import Decoder
 from transom.models.files import CONFIG, SIDE_FILES, SideFiles, parse_json_object
 from transom.models.orbax_weights import write_tree
-from transom.models.quantization import in_fp8, scaled_among
+from transom.models.quantization import held_in_fp8, in_fp8
 from transom.models.registry import build_model
 from transom.models.weights import check_shapes, parameters
 
@@ -32,7 +32,7 @@ def save(model: CausalLM, path: str | os.PathLike[str], *, overwrite: bool = Fal
     if not all(getattr(x, "is_fully_addressable", True) for x in arrays.values()):
         raise ValueError("the model spans several processes: save nnx.state(model) with orbax, which load also reads")
     if isinstance(model, Decoder):
-        described = parameters(in_fp8(build_model(model.side_files, model.dtype), scaled_among(model, arrays)))
+        described = parameters(in_fp8(build_model(model.side_files, model.dtype), held_in_fp8(model)))
         check_shapes("the model", *({name: x.shape for name, x in leaves.items()} for leaves in (described, arrays)))
     files = _with_true_dtype(model)
 

@@ -8,8 +8,9 @@ from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
-from transom.pallas_kernels.storage import FP8, SCALE_DTYPE, scales_for, to_stored
+from transom.pallas_kernels.storage import FP8, SCALE_DTYPE, from_stored, scales_for, to_stored
 
 
 @jax.custom_jvp
@@ -28,7 +29,10 @@ def _no_gradient(*_: Any) -> NoReturn:
 def fp8_matmul(x: jax.Array, weight: jax.Array, scales: jax.Array) -> jax.Array:
     """`[tokens, in]` by `[*out, in]`, whose `scales` are `[*out]`. The result has the dtype of `x`."""
     values, own = to_fp8(x)
-    # Unscaled sums pass float16's range.
-    wide = x.dtype == jnp.float32 or jax.default_backend() == "cpu"
-    sums = jnp.einsum("ti,...i->t...", values, weight, preferred_element_type=jnp.float32 if wide else jnp.bfloat16)
+    on_cpu = jax.default_backend() == "cpu"
+    if on_cpu and len(x):
+        # XLA would widen every layer's matrix at the start of a step. A zero that comes from `x` makes it wait.
+        weight = from_stored(lax.bitcast_convert_type(weight, jnp.uint8) ^ (own[0] == 0).astype(jnp.uint8))
+    sum_dtype = jnp.float32 if on_cpu or x.dtype == jnp.float32 else jnp.bfloat16  # Unscaled sums overflow float16.
+    sums = jnp.einsum("ti,...i->t...", values, weight, preferred_element_type=sum_dtype)
     return (sums * own.reshape(-1, *[1] * scales.ndim) * scales[None]).astype(x.dtype)

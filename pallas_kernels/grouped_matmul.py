@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from transom.pallas_kernels import dispatch
-from transom.pallas_kernels.storage import FP8
+from transom.pallas_kernels.storage import FP8, from_stored
 
 _MOST_ROWS = 128
 
@@ -67,11 +67,14 @@ def xla_grouped_matmul(tiles: jax.Array, matrices: jax.Array, groups: jax.Array)
     # XLA's fast 16-bit matmul on a CPU needs at least two rows.
     padded = jnp.pad(tiles, ((0, 0), (0, int(rows == 1)), (0, 0)))
 
+    fp8 = matrices.dtype == FP8
+
     def one(each: tuple[jax.Array, jax.Array]) -> jax.Array:
-        matrix = matrices[each[1]].T if matrices.dtype == FP8 else matrices[each[1]]
+        matrix = from_stored(each[1]).T if fp8 else matrices[each[1]]
         return jnp.dot(each[0], matrix, precision=precision, preferred_element_type=jnp.float32)
 
-    return lax.map(one, (padded, groups))[:, :rows]
+    # To index FP8 within a loop, XLA would widen every matrix.
+    return lax.map(one, (padded, lax.bitcast_convert_type(matrices, jnp.uint8)[groups] if fp8 else groups))[:, :rows]
 
 
 @grouped_matmul.defjvp

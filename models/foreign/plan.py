@@ -4,7 +4,7 @@ import dataclasses
 import logging
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
@@ -19,6 +19,7 @@ from transom.models.foreign import gemma, maxtext, tunix
 from transom.models.foreign.parts import Part, Shapes, parts_of
 from transom.models.foreign.pieces import Piece, Recipe, Shape, is_key
 from transom.models.foreign.renaming import Rename, find_root, select
+from transom.models.quantization import projections
 from transom.models.rope import flat_settings
 from transom.models.weights import DTYPES, check_shapes, parameters
 
@@ -71,6 +72,16 @@ def plan(where: object, model: Any, tensors: Mapping[str, Any], rename: Rename |
             _check_dtype(where, piece.tensor, tensors[piece.tensor], leaf)
         recipes[name] = Recipe(leaf, stored)
     return recipes
+
+
+def stored_in_fp8(where: object, model: Any, tensors: Collection[str], rename: Rename | None) -> set[str]:
+    """The model's projections that have a scale in the tree."""
+    leaves = parameters(model)
+    names = select(where, tensors, rename, leaves)
+    if not any(name.endswith(".weight_scale") for name in names):
+        return set()
+    root = find_root(where, names, leaves)
+    return {path for path in projections(model) if f"{root}{path}.weight_scale" in names}
 
 
 def _own_pieces(name: str, leaf: Any, parts: list[Part], shapes: Shapes) -> list[Piece]:

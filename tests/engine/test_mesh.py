@@ -146,6 +146,17 @@ def test_fp8_weights_are_split_too(name, tmp_path):
     assert np.mean(np.abs(gaps) < 1e-4) > 0.8
 
 
+def test_fp8_weights_are_updated_from_parts_that_the_devices_do_not_divide(tmp_path):
+    model = random_model("dense", tmp_path, num_hidden_layers=1, num_attention_heads=8)
+    llm, leaves = engine(model, mesh=mesh_of(x=3), quantization="fp8"), parameters(model)
+    before, merged = jax.tree.leaves(llm._runner.model), leaves.pop("layers.0.self_attn.qkv_proj.weight")
+    for name, part in zip("qkv", np.split(merged, [4, 5], axis=2), strict=True):
+        leaves[f"layers.0.self_attn.{name}_proj.weight"] = part.reshape(64, -1)
+    llm.update_params(leaves)
+    for ours, theirs in zip(jax.tree.leaves(llm._runner.model), before, strict=True):
+        np.testing.assert_array_equal(ours, theirs)
+
+
 class NarrowMedusa(transom.Medusa):
     def propose(self, context):
         return super().propose(context) % 3

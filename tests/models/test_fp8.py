@@ -13,10 +13,11 @@ from safetensors.torch import load_file, save_file
 
 import transom
 from tests.engine.shapes import compilations, few_shapes
-from tests.tiny import FAMILIES, SMALL, Tiny, params, random_prompts
+from tests.tiny import FAMILIES, SIZES, SMALL, Tiny, params, random_prompts
 from transom.engine.cli import main
+from transom.models.loading import Checkpoint
 from transom.models.orbax_weights import write_tree
-from transom.models.quantization import in_fp8, projections, scaled_among
+from transom.models.quantization import held_in_fp8, in_fp8, projections
 from transom.models.weights import filled, parameters
 from transom.pallas_kernels.grouped_matmul import Grouping
 from transom.pallas_kernels.storage import FP8
@@ -24,6 +25,7 @@ from transom.pallas_kernels.storage import FP8
 FIXTURES = Path(__file__).parent / "fixtures" / "fp8"
 TOKENS = np.array(random_prompts(*[6] * 16))
 UP = "model.layers.0.mlp.up_proj.weight"
+widening = pytest.mark.skipif(jax.default_backend() != "cpu", reason="Hopper multiplies FP8 as it is, in fewer bits")
 dense = jax.jit(lambda model, tokens: model(tokens))
 
 
@@ -33,14 +35,10 @@ def rounded(x):
     return (x / scales).to(torch.float8_e4m3fn), scales
 
 
-def in_fp8_paths(model):
-    return scaled_among(model, parameters(model))
-
-
 def widened(model):
     """The model that FP8 leaves stand for."""
     leaves = {name: np.asarray(x) for name, x in parameters(model).items()}
-    for path in in_fp8_paths(model):
+    for path in held_in_fp8(model):
         wide = leaves[f"{path}.weight"].astype(np.float32) * leaves.pop(f"{path}.weight_scale")[..., None]
         leaves[f"{path}.weight"] = np.moveaxis(wide, -1, int(".experts." in path))
     return filled(in_fp8(jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), model), ()), leaves)
@@ -97,12 +95,14 @@ def share_that_agrees(results, tiny):
     return np.mean(np.abs(gaps) < 1e-4)
 
 
+@widening
 def test_generation_matches_transformers_with_the_same_rounding(simulated):
     results = few_shapes(simulated.llm(quantization="fp8")).generate(TOKENS, params(5))
     assert share_that_agrees(results, simulated) > 0.75
     assert share_that_agrees(few_shapes(simulated.llm()).generate(TOKENS, params(5)), simulated) < 0.1
 
 
+@widening
 def test_it_works_inside_jit_and_has_no_gradient(simulated):
     model = transom.load(simulated.folder, dtype="float32", quantization="fp8")
     out = jax.jit(lambda model: transom.generate(model, TOKENS, np.full(16, 6), max_new_tokens=1, temperature=0))(model)
@@ -118,7 +118,7 @@ def test_it_works_inside_jit_and_has_no_gradient(simulated):
 def test_every_family_is_rounded_at_load_or_read_as_published(model_type, tmp_path):
     tiny = Tiny.write(tmp_path, model_type, std=0.1, **FAMILIES[model_type])
     wide, model = (transom.load(tmp_path, dtype="float32", quantization=each) for each in (None, "fp8"))
-    assert in_fp8_paths(model) == projections(wide).keys()
+    assert held_in_fp8(model) == projections(wide).keys()
     assert_rounded(model, wide)
     expected = tiny.logits(TOKENS).numpy()
     assert 0 < np.median(np.abs(dense(model, TOKENS) - expected)) < 0.2 * expected.std()
@@ -131,10 +131,11 @@ def test_every_family_is_rounded_at_load_or_read_as_published(model_type, tmp_pa
     rewrite(tmp_path, publish)
     model = transom.load(tmp_path, dtype="float32")
     fused = {path for path in projections(wide) if ".experts." in path and model_type == "gpt_oss"}
-    assert in_fp8_paths(model) == projections(wide).keys() - fused
+    assert held_in_fp8(model) == projections(wide).keys() - fused
     assert_rounded(model, wide)
 
 
+@widening
 def test_experts_match_a_float64_oracle(tmp_path):
     config = {"model_type": "gpt_oss", "num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 24}
     config |= {"vocab_size": 8, "num_attention_heads": 8, "num_local_experts": 4, "num_experts_per_tok": 2}
@@ -161,13 +162,13 @@ def test_experts_match_a_float64_oracle(tmp_path):
 )
 def test_published_checkpoints_keep_their_values(published, case, kept):
     wide, model = (transom.load(published / each, dtype="float32") for each in ("wide", case))
-    assert len(in_fp8_paths(model)) == kept
+    assert len(held_in_fp8(model)) == kept
     assert_rounded(model, wide, 1.1)
     if kept:
         stored = load_file(published / case / "model.safetensors")[UP].float()
         np.testing.assert_array_equal(model.layers[0].mlp.gate_up_proj.weight[1].astype(np.float32), stored)
     forced = transom.load(published / case, dtype="float32", quantization="fp8")
-    assert len(in_fp8_paths(forced)) == 4
+    assert len(held_in_fp8(forced)) == 4
     assert_rounded(forced, widened(model))
 
 
@@ -228,6 +229,12 @@ def test_it_saves_and_loads_again(published, tmp_path):
     assert_same(transom.load(tmp_path / "saved", dtype="bfloat16"), model)
     write_tree(tmp_path / "tree", {f"params.{name}": x for name, x in parameters(model).items()})
     assert_same(transom.load(tmp_path / "tree", config=source, dtype="bfloat16"), model)
+    wide = transom.load(published / "wide")
+    both = {f"ref.{name}": x for name, x in parameters(transom.load(source)).items()} | parameters(wide)
+    write_tree(tmp_path / "both", {name.replace("layers", "blocks"): x for name, x in both.items()})
+    for skipped, expected in ((r"^ref\.", wide), (r"^(?!ref\.)", transom.load(source))):
+        rename = {skipped: None, "blocks": "layers"}
+        assert_same(transom.load(tmp_path / "both", config=source, rename=rename), expected)
     assert main(["convert", str(tmp_path / "saved"), str(tmp_path / "whole"), "--quantization", "fp8"]) == 0
     expected = transom.load(source, dtype="bfloat16", quantization="fp8")
     assert_same(transom.load(tmp_path / "whole", dtype="bfloat16"), expected)
@@ -240,6 +247,7 @@ def test_fp8_in_format_version_1_still_opens(published):
     assert_same(*(transom.load(published / each) for each in ("format_1", "modelopt-row")))
 
 
+@widening
 def test_an_update_is_rounded_and_compiles_no_step(simulated):
     wide = transom.load(simulated.folder, dtype="float32")
     llm = few_shapes(transom.LLM(jax.tree.map(lambda x: x / 2, wide), quantization="fp8", **SMALL))
@@ -257,6 +265,31 @@ def test_dummy_weights_follow_the_config(published):
     model = transom.load(published / "modelopt-row", load_format="dummy")
     assert model.layers[0].mlp.down_proj.weight.dtype == FP8
     assert_rounded(model, transom.load(published / "wide", load_format="dummy"))
+    assert not held_in_fp8(transom.load(published / "compressed-tensors-block", load_format="dummy"))
+
+
+@widening
+@pytest.mark.parametrize("model_type", ["llama", "qwen3_moe"])
+def test_a_cpu_widens_one_matrix_at_a_time(model_type, tmp_path):
+    config = SIZES | {"model_type": model_type, "hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 8}
+    config |= {"num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+    shapes = Checkpoint.open(tmp_path, config=config, load_format="dummy").build("float32", "fp8")
+    memory = dense.lower(shapes, TOKENS[:1, :1]).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < memory.argument_size_in_bytes / 2
+
+
+def test_heads_in_fp8_are_refused(llama, tmp_path):
+    shapes = {"0.0.linear.weight": (64, 64), "0.0.linear.bias": (64,), "0.1.weight": (256, 64)}
+    save_file(
+        {
+            name: torch.ones(shape).to(torch.float8_e4m3fn) if len(shape) > 1 else torch.ones(shape)
+            for name, shape in shapes.items()
+        },
+        tmp_path / "medusa_lm_head.safetensors",
+    )
+    (tmp_path / "config.json").write_text("{}")
+    with pytest.raises(ValueError, match=r"0\.0\.linear\.weight is stored as F8_E4M3"):
+        transom.Medusa(tmp_path).bind(transom.load(llama.folder))
 
 
 def test_an_unknown_quantization_is_refused(llama):

@@ -36,7 +36,8 @@ def through(multiply, x, matrices, chosen):
 @given(st.integers(0, 2**16))
 def test_each_choice_meets_its_matrix(tokens, dtype, seed):
     arrays, expected = operands(seed, tokens, dtype, (16, 24))
-    np.testing.assert_allclose(through(grouped_matmul, *arrays), expected, rtol=0, atol=1e-4)
+    atol = 0.01 if dtype == FP8 else 1e-4  # Hopper sums FP8 products in fewer bits.
+    np.testing.assert_allclose(through(grouped_matmul, *arrays), expected, rtol=0, atol=atol)
 
 
 @pytest.mark.parametrize("tokens", [1, 5, 64, 2048])
