@@ -187,7 +187,8 @@ class Runner:
     def _allocate(self) -> tuple[Cache, DecodeState]:
         try:
             shapes = programs.buffer_shapes(self._shapes, self._config, self._limits, self._devices)
-            return jax.block_until_ready(jax.tree.map(zeros_as, shapes))
+            with jax.default_device(self._devices.local):  # As in a launch, or waking there would compile again.
+                return jax.block_until_ready(jax.tree.map(zeros_as, shapes))
         except (jax.errors.JaxRuntimeError, ValueError) as error:
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise
