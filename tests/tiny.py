@@ -92,6 +92,9 @@ class Tiny:
         config = transformers.AutoConfig.for_model(model_type, **json.loads(json.dumps(fields)))
         torch.manual_seed(0)
         model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+        if model_type == "gpt_oss" and "swiglu_limit" in fields:  # transformers 5.17 does not read this field.
+            for layer in model.model.layers:
+                layer.mlp.experts.limit = fields["swiglu_limit"]
         gains = () if model_type in ("gemma2", "gemma3", "gemma3_text") else ("norm", "ln_f", "scal")
         stored = [(name, buffer) for name, buffer in model.named_buffers() if name in model.state_dict()]
         for name, tensor in (*model.named_parameters(), *stored):
