@@ -92,9 +92,7 @@ class Tiny:
         config = transformers.AutoConfig.for_model(model_type, **json.loads(json.dumps(fields)))
         torch.manual_seed(0)
         model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
-        if model_type == "gpt_oss" and "swiglu_limit" in fields:  # transformers 5.17 does not read this field.
-            for layer in model.model.layers:
-                layer.mlp.experts.limit = fields["swiglu_limit"]
+        _set_limits(model, fields)
         gains = () if model_type in ("gemma2", "gemma3", "gemma3_text") else ("norm", "ln_f", "scal")
         stored = [(name, buffer) for name, buffer in model.named_buffers() if name in model.state_dict()]
         for name, tensor in (*model.named_parameters(), *stored):
@@ -134,6 +132,14 @@ class Tiny:
             for expected, token, logprob, top in steps:
                 np.testing.assert_allclose([logprob, *top.values()], expected[[token, *top]], rtol=0, atol=atol)
                 assert max(top.values()) >= expected.max() - atol
+
+
+def _set_limits(model, fields):
+    """transformers 5.17 has limits of its own in place of these two config fields. Later versions read them."""
+    for field, attribute in (("swiglu_limit", "limit"), ("time_step_limit", "time_step_limit")):
+        for module in model.modules():
+            if field in fields and hasattr(module, attribute):
+                setattr(module, attribute, fields[field])
 
 
 def random_prompts(*lengths, seed=0):
