@@ -27,7 +27,7 @@ def chain(logits: jax.Array, adjustments: Adjustments, settings: Settings, keys:
     slots = jnp.arange(ROWS)
 
     def once(step: jax.Array, logits: jax.Array) -> jax.Array:
-        adjust = functools.partial(adjustments.apply, slots=slots, lengths=slots, settings=settings)
+        adjust = adjustments.applied_to(slots, slots, settings)
         samples = sample(logits, settings, keys, slots + step, adjust=adjust)
         # Each call changes the next one's logits, so that no work can leave the loop.
         return logits.at[slots, samples.tokens].add(samples.logprobs * 1e-6)
