@@ -56,6 +56,7 @@ class PagedAttend(Attend):
         self._longest, self._tree_mask = longest, tree_mask
         self._cu_q_lens = None if longest == 1 and tree_mask is None else inputs.cu_q_lens
         self._pending: dict[int, Mamba] | None = {} if tentative else None
+        self._fuses = plan.summary[0] == "mosaic" and jax.sharding.get_abstract_mesh().empty
 
     def keep(self, counts: jax.Array) -> None:
         """Advances recurrent states over the first `counts` of each sequence's new tokens."""

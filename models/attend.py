@@ -55,6 +55,8 @@ class Attend(abc.ABC):
     inside a JAX transformation of its own such as `lax.scan`.
     """
 
+    _fuses = False  # Whether layers may run Mosaic kernels of their own, which have no gradient.
+
     def __init__(self) -> None:
         self._attention: list[AttentionSpec] = []
         self._recurrent: list[MambaSpec] = []

@@ -11,7 +11,7 @@ from flax import nnx
 from transom.models.attend import Attend
 from transom.models.causal_lm import CausalLM
 from transom.models.config import Config
-from transom.models.layers import Attention, Embedding, Linear, Norm, matmul
+from transom.models.layers import Attention, Embedding, GatedMLP, Linear, Norm, matmul
 from transom.models.rope import context_length
 
 FULL, SLIDING = "full_attention", "sliding_attention"
@@ -71,8 +71,8 @@ class PreNormLayer(nnx.Module):
         self.mlp = mlp
 
     def __call__(self, x: jax.Array, attend: Attend) -> jax.Array:
-        x += self.self_attn(self.input_layernorm(x), attend)
-        return x + self.mlp(self.post_attention_layernorm(x))
+        x, norm = self.self_attn(x, attend, norm=self.input_layernorm, residual=x), self.post_attention_layernorm
+        return self.mlp(x, attend, norm=norm, residual=x) if isinstance(self.mlp, GatedMLP) else x + self.mlp(norm(x))
 
 
 def layer_kinds(config: Config, slides: Callable[[int], object]) -> list[str]:

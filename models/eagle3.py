@@ -29,9 +29,9 @@ class _Layer(nnx.Module):
 
     def __call__(self, embedded: jax.Array, x: jax.Array, attend: Attend) -> jax.Array:
         normed = self.hidden_norm(x)
-        attended = self.self_attn(jnp.concatenate([self.input_layernorm(embedded), normed], axis=1), attend)
-        x = (normed if self.norm_before_residual else x) + attended
-        return x + self.mlp(self.post_attention_layernorm(x))
+        both = jnp.concatenate([self.input_layernorm(embedded), normed], axis=1)
+        x = self.self_attn(both, attend, residual=normed if self.norm_before_residual else x)
+        return self.mlp(x, attend, norm=self.post_attention_layernorm, residual=x)
 
 
 class Eagle3Head(nnx.Module):

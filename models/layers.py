@@ -16,6 +16,7 @@ from transom.models.attend import Attend, AttentionSpec
 from transom.models.config import Config
 from transom.models.sharding import splitting
 from transom.pallas_kernels.fp8_matmul import fp8_matmul
+from transom.pallas_kernels.projection import Projection, fused_projection
 
 Activation = Callable[[jax.Array], jax.Array]
 _TANH_GELU = functools.partial(jax.nn.gelu, approximate=True)
@@ -28,6 +29,7 @@ ACTIVATIONS: dict[str, Activation] = {
     "gelu_new": _TANH_GELU,
     "gelu_pytorch_tanh": _TANH_GELU,
 }
+_MOSAIC_GATES = None, jax.nn.silu, _TANH_GELU  # Mosaic cannot lower the others.
 
 
 def read_activation(config: Config, key: str) -> Activation:
@@ -115,6 +117,33 @@ class LayerNorm(nnx.Module):
 Norm = RMSNorm | LayerNorm
 
 
+def project(
+    linear: Linear,
+    x: jax.Array,
+    attend: Attend | None,
+    *,
+    norm: Norm | None = None,
+    gate: Activation | None = None,
+    residual: jax.Array | None = None,
+) -> jax.Array:
+    """`residual + linear(norm(x))`. With `gate`, `linear` yields `[2, size]`: the gate, then what it gates.
+
+    For a few tokens in a pass that runs Mosaic kernels, all that is one kernel. The last lines are its XLA twin.
+    """
+    known = type(linear) is Linear and (norm is None or type(norm) is RMSNorm) and gate in _MOSAIC_GATES
+    if attend and attend._fuses and known and (norm or gate or residual is not None):
+        leaves = linear.weight_scale, linear.bias, norm.weight if norm else None
+        scales, bias, gain = (None if leaf is None else leaf[...] for leaf in leaves)
+        settings = {"eps": norm.eps, "offset": norm.offset} if isinstance(norm, RMSNorm) else {}
+        operands = Projection(x, linear.weight[...], scales, bias, gain, residual)
+        if (y := fused_projection(operands, gate=gate, **settings)) is not None:
+            return y
+    y = linear(norm(x) if norm else x)
+    if gate:
+        y = (gate(y[:, 0].astype(jnp.float32)) * y[:, 1].astype(jnp.float32)).astype(x.dtype)
+    return y if residual is None else residual + y
+
+
 class Attention(nnx.Module):
     """`qkv_proj` yields `[kv_heads, group + 2, head_dim]`: each KV head's queries, then its key and value."""
 
@@ -139,15 +168,17 @@ class Attention(nnx.Module):
         self.k_norm = qk_norm(spec.head_dim) if qk_norm else None
         self.sinks = parameter((spec.heads,), dtype) if sinks else None
 
-    def __call__(self, x: jax.Array, attend: Attend) -> jax.Array:
-        qkv = attend._in_whole_heads(self.qkv_proj(x), self.spec.kv_heads)
+    def __call__(
+        self, x: jax.Array, attend: Attend, *, norm: Norm | None = None, residual: jax.Array | None = None
+    ) -> jax.Array:
+        qkv = attend._in_whole_heads(project(self.qkv_proj, x, attend, norm=norm), self.spec.kv_heads)
         q, k, v = qkv[:, :, :-2].reshape(len(x), self.spec.heads, -1), qkv[:, :, -2], qkv[:, :, -1]
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
         sinks = None if self.sinks is None else self.sinks[...]
         slopes = None if self.alibi_slopes is None else np.array(self.alibi_slopes, np.float32)
         out = attend(q, k, v, sinks=sinks, alibi_slopes=slopes, **self.spec.options)
-        return self.o_proj(out.reshape(len(x), -1))
+        return project(self.o_proj, out.reshape(len(x), -1), attend, residual=residual)
 
 
 class MLP(nnx.Module):
@@ -171,6 +202,8 @@ class GatedMLP(nnx.Module):
         self.gate_up_proj = Linear(width, (2, inner), dtype, bias=bias)
         self.down_proj = Linear(inner, (width,), dtype, bias=bias)
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        gate_up = self.gate_up_proj(x).astype(jnp.float32)
-        return self.down_proj((self.activation(gate_up[:, 0]) * gate_up[:, 1]).astype(x.dtype))
+    def __call__(
+        self, x: jax.Array, attend: Attend | None = None, *, norm: Norm | None = None, residual: jax.Array | None = None
+    ) -> jax.Array:
+        inner = project(self.gate_up_proj, x, attend, norm=norm, gate=self.activation)
+        return project(self.down_proj, inner, attend, residual=residual)

@@ -26,9 +26,9 @@ pytestmark = pytest.mark.skipif(not has_mosaic(), reason="the Mosaic kernels nee
 
 @pytest.fixture
 def calls(tmp_path, monkeypatch):
-    """How often a step calls each of `KERNELS`."""
+    """How often a step calls each of some kernels."""
 
-    def count(fields, *, speculative=None, kv_cache_dtype=None, devices=None, **shape):
+    def count(fields, *, kernels=KERNELS, speculative=None, kv_cache_dtype=None, devices=None, **shape):
         sizes = {"max_model_len": 512, "max_num_seqs": 32, "kv_cache_memory_bytes": 2**25}
         options = {"config": SIZES | fields, "speculative": speculative, "kv_cache_dtype": kv_cache_dtype}
         mesh = devices and jax.sharding.Mesh(jax.devices("cpu")[:devices], ("x",))
@@ -42,7 +42,7 @@ def calls(tmp_path, monkeypatch):
         traced = step.trace(runner._weights, *runner._buffers, bucket.pack(None, num_slots=1))
         text = traced.lower(lowering_platforms=("cuda",)).as_text()
         assert "mosaic_gpu" in text
-        return [text.count(f"call @{name}") for name in KERNELS]
+        return [text.count(f"call @{name}") for name in kernels]
 
     return count
 
@@ -68,6 +68,23 @@ def test_every_layer_uses_the_mosaic_kernels(calls, model_type, decode_steps, kv
 )
 def test_other_families_use_them_where_they_can(calls, fields, expected):
     assert calls(fields, decode_steps=1) == expected
+
+
+@pytest.mark.parametrize(
+    ("activation", "seqs", "devices", "expected"),
+    [
+        ("silu", 1, None, 4),
+        ("gelu_pytorch_tanh", 8, None, 4),
+        ("gelu", 2, None, 3),
+        ("relu", 3, None, 3),
+        ("silu", 16, None, 0),
+        ("silu", 1, 2, 0),
+    ],
+)
+def test_a_few_tokens_on_one_device_get_fused_projections(calls, activation, seqs, devices, expected):
+    fields = {"model_type": "llama", "num_hidden_layers": 1, "hidden_act": activation}
+    shape = {"tokens": seqs, "seqs": seqs, "decode_steps": 1}
+    assert calls(fields, kernels=["mosaic_projection"], devices=devices, **shape) == [expected]
 
 
 @pytest.mark.parametrize(("devices", "decode_steps"), [(2, 1), (4, 0)])
