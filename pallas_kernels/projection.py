@@ -19,6 +19,8 @@ _STAGE_BYTES = 32 * 1024
 # For each thread block, by the size of its cluster. Clusters of four all find room at once only if blocks can pair up.
 _SHARED_BYTES = {1: 208 * 1024, 2: 208 * 1024, 4: 108 * 1024}
 _ENOUGH_CORES = 0.7  # The share of the multiprocessors that reads as fast as all of them.
+# Values of `x`. Every block reduces all of them, and with more its registers spill until XLA is faster.
+_MOST_NORMALIZED, _MOST_QUANTIZED = 24 * 1024, 64 * 1024
 
 
 class Projection(NamedTuple):
@@ -45,6 +47,8 @@ def fused_projection(
     fp8, (rows, inner) = weight.dtype == FP8, x.shape
     shape = (weight.shape[:-1] if fp8 else weight.shape[1:])[bool(gate) :]
     if not 0 < rows <= MOST_TOKENS or x.dtype not in (jnp.bfloat16, jnp.float16) or weight.dtype not in (x.dtype, FP8):
+        return None
+    if (fp8 and x.size > _MOST_QUANTIZED) or (not fp8 and operands.gain is not None and x.size > _MOST_NORMALIZED):
         return None
     cores = dispatch.default_device().core_count
     if not (tiles := projection_tiles(inner, math.prod(shape), weight.dtype, gated=bool(gate), cores=cores)):
