@@ -1,5 +1,6 @@
 """Picks tokens from logits, with every setting an array."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -80,8 +81,9 @@ def sample(
     peak = logits.max(axis=1, keepdims=True)
     normalizer = peak + jnp.log(jnp.exp(logits - peak).sum(axis=1, keepdims=True))
 
-    def plain() -> Samples:
-        tokens, logprobs, _ = _draw(logits, peak[:, 0], scale, jnp.full(rows, -jnp.inf, jnp.float32), greedy, noise)
+    def plain(x: jax.Array) -> Samples:
+        top = peak[:, 0] if x is logits else x.max(axis=1)
+        tokens, logprobs, _ = _draw(x, top, scale, jnp.full(rows, -jnp.inf, jnp.float32), greedy, noise)
         return Samples(tokens, logprobs, jnp.zeros((rows, num_top), jnp.int32), jnp.zeros((rows, num_top), jnp.float32))
 
     def general(x: jax.Array) -> Samples:
@@ -105,14 +107,18 @@ def sample(
             best, ids = largest(logits, num_top)
         return Samples(tokens, logprobs, ids, best - normalizer)
 
-    branches = [plain]
-    # A CPU would lose more in compiling this branch than it gains.
-    if adjust is None or not (rough or default_device().platform == "cpu"):
-        branches.append(lambda: general(logits))
-    if adjust is not None:
-        branches.append(lambda: general(adjust(logits)))
-    needs = jnp.where(adjusted, 2, (cuts_k | cuts_p | cuts_min_p | reports_top).astype(jnp.int32))
-    samples = lax.switch(needs.max(), branches)  # An index past the end takes the last.
+    def branch(filters: bool, adjusts: bool) -> Samples:
+        return (general if filters else plain)(adjust(logits) if adjust and adjusts else logits)
+
+    # Whether each branch filters and adjusts. A CPU would lose more in compiling those between than it gains.
+    on_cpu = default_device().platform == "cpu"
+    between = [] if on_cpu or adjust is None else [(False, True)] if rough else [(False, True), (True, False)]
+    kinds = [(False, False), *between, (True, True)]
+    filtered = (cuts_k | cuts_p | cuts_min_p | reports_top).any()
+    index = jnp.int32(len(kinds) - 1)
+    for number, (filters, adjusts) in enumerate(kinds[:-1]):
+        index = jnp.where((filtered == filters) & (adjusted.any() == adjusts), number, index)
+    samples = lax.switch(index, [functools.partial(branch, *kind) for kind in kinds])
     raw = take(logits, samples.tokens) - normalizer[:, 0]
     sound = jnp.isfinite(raw) & jnp.isfinite(samples.logprobs)
     return samples._replace(logprobs=jnp.where(sound, samples.logprobs if processed else raw, jnp.nan))

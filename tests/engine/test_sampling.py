@@ -11,6 +11,7 @@ import transformers
 
 import transom
 from tests.tiny import params, random_prompts
+from transom.engine import sampling
 from transom.engine.sampling import Settings, sample
 from transom.pallas_kernels import selection
 
@@ -52,6 +53,28 @@ def test_a_rough_draw_differs_only_where_a_filter_keeps_many_tokens():
     expected = run(logits, [(1, 50, 0.9), (1, 0, 1), (1, 0, 1)])
     assert out.tokens.tolist() == expected.tokens.tolist()
     np.testing.assert_allclose(out.top_logprobs, expected.top_logprobs, atol=1e-5)
+
+
+@pytest.mark.parametrize("rough", [False, True])
+def test_a_gpus_shorter_ways_give_the_same_draws(rough, monkeypatch):
+    monkeypatch.setattr(sampling, "default_device", lambda: type("Device", (), {"platform": "gpu"}))
+    logits, bias = np.random.default_rng(0).normal(0, 2, (2, 3, 300)).astype(np.float32)
+
+    @jax.jit
+    def draw(settings):
+        options = {"adjust": lambda x: x + bias * settings.adjusted[:, None], "processed": True, "rough": rough}
+        return sample(logits, settings, np.ones((3, 2), np.uint32), np.arange(3), **options)
+
+    for top_k, adjusted in [(0, 0), (0, 1), (20, 0), (20, 1)]:
+        rows = [Settings(temperature, top_k, adjusted=adjusted) for temperature in (0, 0.8)]
+        alone, mixed = (
+            draw(Settings._make(np.array([*rows, last], np.float32).T))
+            for last in (Settings(0), Settings(1, 5, adjusted=1))
+        )
+        x = torch.tensor(logits + bias * adjusted)
+        assert alone.tokens[:2].tolist() == mixed.tokens[:2].tolist()
+        assert alone.tokens[0] == int(x[0].argmax())
+        np.testing.assert_allclose(alone.logprobs[1], filtered(x[1], 0.8, top_k)[alone.tokens[1]], atol=1e-5)
 
 
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])
