@@ -125,7 +125,7 @@ class LLM:
             mesh=mesh,
         )
         self._devices = devices = source.devices
-        self._files, self._shapes = source.model.side_files, devices.describe(source.model)
+        self._files, self._reader = source.model.side_files, model_source.WeightReader(devices.describe(source.model))
         text_codec = generation_config.open_tokenizer(self._files)
         eos_ids = generation_config.eos_token_ids(self._files, text_codec)
         with jax.set_mesh(None), jax.default_device(devices.local):
@@ -289,7 +289,7 @@ class LLM:
         It waits for earlier requests, casts or quantises on the device, and drops the cached
         prefixes. Buffers of the engine's dtype are shared and never donated. A refused update changes nothing.
         """
-        arrays = model_source.read_weights(model_or_state, self._shapes, rename)
+        arrays = self._reader.read(model_or_state, rename)
 
         def update() -> None:
             self._scheduler.pool.forget_prefixes()

@@ -13,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding
 from transom.engine.devices import Devices
 from transom.models import CausalLM
 from transom.models.decoder import Decoder
-from transom.models.foreign.pieces import as_dtype
+from transom.models.foreign.pieces import Recipe, as_dtype
 from transom.models.foreign.plan import plan, stored_in_fp8
 from transom.models.foreign.renaming import Rename, check_rename
 from transom.models.hub import Source
@@ -100,19 +100,35 @@ def _devices_of(arrays: list[jax.Array]) -> Devices:
     raise ValueError(f"the model is spread over {len(found)} devices that are not one mesh: pass mesh=")
 
 
-def read_weights(tree: Any, model: CausalLM, rename: Rename | None = None) -> Iterator[tuple[str, jax.Array]]:
-    """Checks the arrays that a tree holds now against a model of shapes. Its leaves are made as they are taken."""
-    check_rename(rename)
-    tensors = parameters(tree)
-    if "" in tensors:
-        raise ValueError(f"expected a model, its nnx.state or nested dicts of arrays, got {type(tree).__name__}")
-    stored = stored_in_fp8("the model", model, tensors, rename)
-    if wide := stored - held_in_fp8(model):
-        raise ValueError(f"{min(wide)} is given in FP8, and the LLM does not hold it so: create one with quantization=")
-    recipes = plan("the model", in_fp8(model, stored), tensors, rename)
-    used = {piece.tensor for recipe in recipes.values() for piece in recipe.pieces}
-    held = {name: _held(name, x) for name, x in tensors.items() if name in used}
-    return quantizing(((name, recipe.make(held)) for name, recipe in recipes.items()), model)
+class WeightReader:
+    """Reads trees of live arrays for a model of shapes. A trainer passes like ones, so it keeps its last plan."""
+
+    def __init__(self, model: CausalLM) -> None:
+        self._model, self._fp8 = model, held_in_fp8(model)
+        self._last: tuple[Any, dict[str, Recipe]] = None, {}
+
+    def read(self, tree: Any, rename: Rename | None = None) -> Iterator[tuple[str, jax.Array]]:
+        """Checks the arrays that `tree` holds now. The model's leaves are made as they are taken."""
+        check_rename(rename)
+        tensors = parameters(tree)
+        if "" in tensors:
+            raise ValueError(f"expected a model, its nnx.state or nested dicts of arrays, got {type(tree).__name__}")
+        described = [(name, getattr(x, "shape", None), str(getattr(x, "dtype", None))) for name, x in tensors.items()]
+        key, (planned, recipes) = (described, list((rename or {}).items())), self._last
+        if key != planned:
+            self._last = key, (recipes := self._plan(tensors, rename))
+        used = {piece.tensor for recipe in recipes.values() for piece in recipe.pieces}
+        held = {name: _held(name, x) for name, x in tensors.items() if name in used}
+        arrays = ((name, recipe.make(held)) for name, recipe in recipes.items())
+        return quantizing(arrays, self._model) if self._fp8 else arrays
+
+    def _plan(self, tensors: dict[str, Any], rename: Rename | None) -> dict[str, Recipe]:
+        stored = stored_in_fp8("the model", self._model, tensors, rename)
+        if wide := stored - self._fp8:
+            raise ValueError(
+                f"{min(wide)} is given in FP8, and the LLM does not hold it so: create one with quantization="
+            )
+        return plan("the model", in_fp8(self._model, stored), tensors, rename)
 
 
 def _held(name: str, x: Any) -> Any:

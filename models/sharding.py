@@ -152,7 +152,8 @@ def put(x: Any, place: Any) -> jax.Array:
         if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
             return jax.random.wrap_key_data(put(jax.random.key_data(x), place), dtype=x.dtype)
         return jax.make_array_from_callback(x.shape, place, np.asarray(x).__getitem__)
-    x = jax.device_put(x, place)
+    if not (isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) and x.committed and x.sharding == place):
+        x = jax.device_put(x, place)
     # An explicit mesh stays in the type of an array that has left it.
     return x if jax.typeof(x).sharding.mesh.empty else x.addressable_data(0)
 

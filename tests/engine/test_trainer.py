@@ -63,6 +63,7 @@ def test_a_float32_master_copy_is_cast_without_the_host(gemma, model):
 )
 def test_a_refused_update_names_the_leaf_and_changes_nothing(gemma, model, change, message):
     llm, tree = gemma.llm(), jax.tree.map(jax.numpy.zeros_like, nnx.to_pure_dict(nnx.state(model)))
+    llm.update_params(nnx.to_pure_dict(nnx.state(model)))  # Its plan must not be taken for the next tree's.
     llm.generate(PROMPT, params(4))
     change(tree)
     with pytest.raises(ValueError, match=message):

@@ -58,7 +58,7 @@ def save(path, tree):
 def from_live(tree, model, rename=None):
     """What `update_params` would put in the engine."""
     shapes = Devices(jax.devices()[0]).describe(model)
-    return filled(model, dict(model_source.read_weights(tree, shapes, rename)))
+    return filled(model, dict(model_source.WeightReader(shapes).read(tree, rename)))
 
 
 def assert_close(model, expected):
