@@ -16,8 +16,9 @@ class _Beam(NamedTuple):
     full_keys: list[bytes]
     finish_reason: FinishReason | None = None
 
-    def extended(self, logprob: float, sample: Sample) -> "_Beam":
-        return _Beam(logprob, [*self.samples, sample], [*self.tokens, sample.token], list(self.full_keys))
+    def extended(self, logprob: float, token: int) -> "_Beam":
+        samples = [*self.samples, (token, logprob, None)]
+        return _Beam(self.logprob + logprob, samples, [*self.tokens, token], list(self.full_keys))
 
 
 class BeamSearch(Job):
@@ -46,19 +47,19 @@ class BeamSearch(Job):
             self._beams = []
             return []
         candidates = [
-            (beam.logprob + logprob, Sample(token, logprob), beam)
+            (beam.logprob + logprob, logprob, token, beam)
             for beam, each in zip(self._beams, self.requests, strict=True)
-            for token, logprob in (each.samples[0].top_logprobs or {}).items()
+            for token, logprob in (each.samples[0][2] or {}).items()
         ]
         at_limit = len(request.tokens) >= self._template.max_len
         self._beams = []
-        for rank, (logprob, sample, parent) in enumerate(sorted(candidates, key=lambda each: -each[0])):
-            stops = sample.token in self._template.stop_ids
+        for rank, (_, logprob, token, parent) in enumerate(sorted(candidates, key=lambda each: -each[0])):
+            stops = token in self._template.stop_ids
             if not (stops or at_limit) and len(self._beams) < self._width:
-                self._beams.append(parent.extended(logprob, sample))
+                self._beams.append(parent.extended(logprob, token))
             elif rank < self._width:
                 self._ended.append(
-                    parent.extended(logprob, sample)._replace(finish_reason="stop" if stops else "length")
+                    parent.extended(logprob, token)._replace(finish_reason="stop" if stops else "length")
                 )
         self._ended = sorted(self._ended, key=self._score, reverse=True)[: self._width]
         full = len(self._ended) == self._width
@@ -71,7 +72,7 @@ class BeamSearch(Job):
         outputs = []
         for index, beam in enumerate(self._ended):
             request = dataclasses.replace(self._template, tokens=list(self._prompt.ids), samples=beam.samples)
-            request.tokens += [sample.token for sample in beam.samples]
+            request.tokens += [token for token, _, _ in beam.samples]
             request.finish_reason = beam.finish_reason
             request.stop_reason = request.tokens[-1] if beam.finish_reason == "stop" else None
             outputs.append(completion_output(index, request, self._tokenizer))

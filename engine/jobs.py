@@ -85,7 +85,7 @@ class Scoring(Job):
         for request in self.requests:
             if request.finish_reason == "abort":
                 raise RuntimeError("the LLM was closed before the prompt was scored")
-            scores += [sample.logprob for sample in request.samples]
+            scores += [logprob for _, logprob, _ in request.samples]
             scores += [math.nan] * (len(request.tokens) - len(scores))
         return scores
 
@@ -107,9 +107,9 @@ def _news(request: Request, samples: Sequence[Sample], tokenizer: Tokenizer | No
         text, stream.shown = "".join(stream.shown), []
     return {
         "text": text,
-        "token_ids": [sample.token for sample in samples],
-        "token_logprobs": [sample.logprob for sample in samples],
-        "top_logprobs": None if request.params.logprobs is None else [sample.top_logprobs for sample in samples],
+        "token_ids": [token for token, _, _ in samples],
+        "token_logprobs": [logprob for _, logprob, _ in samples],
+        "top_logprobs": None if request.params.logprobs is None else [top for _, _, top in samples],
         "finish_reason": request.finish_reason,
         "stop_reason": request.stop_reason,
     }

@@ -13,11 +13,9 @@ from transom.engine.sampling_params import SamplingParams
 from transom.engine.text_stream import TextStream
 from transom.kvcache.prefix_index import page_key
 
-
-class Sample(NamedTuple):
-    token: int
-    logprob: float
-    top_logprobs: dict[int, float] | None = None
+# A token, its log-probability, and those of the likeliest tokens if they are wanted. Python's collector stops tracking
+# plain tuples of numbers. Named ones would set off a full collection, of 0.1 s or more, every 50,000 tokens or so.
+Sample = tuple[int, float, dict[int, float] | None]
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
@@ -59,7 +57,7 @@ class Request:
     def record(self, stop: int, samples: Sequence[Sample]) -> None:
         """Takes in what followed each of the last tokens before `stop`, up to the one that ends the request."""
         for fed, sample in enumerate(samples, stop - len(samples) + 1):
-            if not math.isfinite(sample.logprob):  # Sampling NaN logits gives token 0 without complaint.
+            if not math.isfinite(sample[1]):  # Sampling NaN logits gives token 0 without complaint.
                 self.finish_reason = "error"
                 return
             self.committed = fed
@@ -72,12 +70,12 @@ class Request:
                 return
 
     def _append(self, sample: Sample) -> None:
-        self.tokens.append(sample.token)
+        self.tokens.append(token := sample[0])
         self.samples.append(sample)
-        if sample.token in self.stop_ids:
-            self.stop_reason = sample.token
+        if token in self.stop_ids:
+            self.stop_reason = token
         elif self.text is not None:
-            self.stop_reason = self.text.add(sample.token, may_stop=len(self.samples) > self.params.min_tokens)
+            self.stop_reason = self.text.add(token, may_stop=len(self.samples) > self.params.min_tokens)
         if self.stop_reason is not None:
             self.finish_reason = "stop"
         elif len(self.tokens) >= self.max_len:

@@ -1,6 +1,7 @@
 """Owns the device's side of the engine: weights, pool and decode state."""
 
 import dataclasses
+import itertools
 import logging
 import math
 from collections.abc import Iterable
@@ -43,15 +44,16 @@ class Launch:
         for row, (request, start, stop) in enumerate(self.batch.chunks):
             if request.targets is not None:
                 scores = np.asarray(self.scores)[:, offset : offset + stop - start]
-                samples = list(map(Sample, request.targets[start:stop], scores[1, :, 0].view(np.float32).tolist()))
+                chosen = request.targets[start:stop], scores[1, :, 0].view(np.float32).tolist()
             else:
-                samples = list(map(Sample, tokens[row][: stop - start], logprobs[row]))
+                chosen = tokens[row][: stop - start], logprobs[row]
+            samples: list[Sample] = list(zip(*chosen, itertools.repeat(None), strict=False))
             if request.num_top is not None:
                 top = np.asarray(self.top)[:, :, row] if request.targets is None else scores[..., 1:]
                 top = top[..., : request.num_top]
-                samples = list(map(_with_top, samples, top[0].tolist(), top[1].view(np.float32).tolist()))
+                samples = list(map(_with_top, *chosen, top[0].tolist(), top[1].view(np.float32).tolist()))
             if self.batch.drafts:
-                samples = [sample for sample in samples if sample.token >= 0]
+                samples = [sample for sample in samples if sample[0] >= 0]
             results.append(samples)
             offset += stop - start
         return results
@@ -61,9 +63,9 @@ class Launch:
         return np.asarray(self.samples)[2].sum(axis=0)
 
 
-def _with_top(sample: Sample, ids: list[int], logprobs: list[float]) -> Sample:
-    top = {token: logprob for token, logprob in zip(ids, logprobs, strict=True) if logprob > -math.inf}
-    return sample._replace(top_logprobs=top | {sample.token: sample.logprob})
+def _with_top(token: int, logprob: float, top_ids: list[int], top_logprobs: list[float]) -> Sample:
+    top = {other: each for other, each in zip(top_ids, top_logprobs, strict=True) if each > -math.inf}
+    return token, logprob, top | {token: logprob}
 
 
 class Runner:

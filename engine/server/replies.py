@@ -159,8 +159,8 @@ class CompletionReply(Reply):
             added = max(cursor.length - len(text), 0)  # A BOS or a space, which the tokenizer put in front.
             logprobs = self._logprobs(
                 ids,
-                [None, *(sample.logprob for sample in scores)],
-                [None, *(sample.top_logprobs for sample in scores)],
+                [None, *(logprob for _, logprob, _ in scores)],
+                [None, *(top for _, _, top in scores)],
                 [max(offset - added, 0) for offset in offsets],
             )
         return {"text": text, "logprobs": logprobs, "finish_reason": None if part.stream else "length"}

@@ -7,7 +7,6 @@ import numpy as np
 from transom.engine.intake import Intake
 from transom.engine.limits import Limits, Rounds
 from transom.engine.loop import Loop
-from transom.engine.request import Sample
 from transom.engine.scheduler import Scheduler
 from transom.engine.step_input import FROM_STATE, Bucket
 from transom.kvcache.layout import Geometry, KVLayout, Reach
@@ -87,7 +86,7 @@ class FakeRunner:
         key = key_of(self.weights, token, [self.pool.flat[each[:-1]].tolist() for each in places])
         self.pool.flat[[each[-1] for each in places]] = key
         self.last_tokens[slot] = key % VOCAB
-        return Sample(key % VOCAB, 0.0)
+        return key % VOCAB, 0.0, None
 
     def free_pool(self):
         self.pool[...] = -1

@@ -180,7 +180,7 @@ def test_a_prefix_ages_as_a_whole_although_its_sliding_pages_left_early():
 def test_a_beam_search_goes_on_before_new_ones_start():
     engine = FakeEngine(chunk=64, pages=40)
     feed = engine.runner.feed
-    engine.runner.feed = lambda *args: feed(*args)._replace(top_logprobs={1: -1.0, 2: -2.5})
+    engine.runner.feed = lambda *args: (*feed(*args)[:2], {1: -1.0, 2: -2.5})
     prompts = np.random.default_rng(0).integers(29, size=(12, 40)).tolist()
     engine.loop.submit([engine.intake.beam_search(engine.intake.read_prompt(p), fixed(6), 2, 1.0) for p in prompts])
     engine.drain()

@@ -13,7 +13,6 @@ from tests.engine.test_text import PIECES, SPECIAL
 from tests.tiny import SMOL
 from transom import SamplingParams
 from transom.engine.intake import Intake
-from transom.engine.request import Sample
 from transom.engine.text_stream import TextStream
 from transom.engine.tokenizer import Tokenizer
 from transom.models.files import SideFiles
@@ -36,7 +35,7 @@ def force(tokenizer, ids, **changes):
     for job in (whole, stream):
         [request] = job.requests
         while request.finish_reason is None:
-            request.record(len(request.tokens), [Sample(ids[len(request.samples)], 0.0)])
+            request.record(len(request.tokens), [(ids[len(request.samples)], 0.0, None)])
             job.advance(request)
     [out], pieces = whole.result().outputs, [stream.deltas.get().text for _ in range(stream.deltas.qsize())]
     assert "".join(pieces) == out.text
