@@ -109,10 +109,17 @@ def test_each_family_runs_in_bfloat16(model_type, tmp_path):
     """Every expert is chosen, since rounding may change a choice and with it the logits."""
     sizes = {"hidden_size": 192, "num_attention_heads": 3} if model_type == "bloom" else {"head_dim": 64}
     sizes |= {"intermediate_size": 128, "moe_intermediate_size": 64} | EVERY_EXPERT.get(model_type, {})
-    tiny = Tiny.write(tmp_path, model_type, std=0.05, **FAMILIES[model_type] | sizes | {"global_head_dim": 512})
+    std, atol = (0.03, 0.07) if model_type == "gemma4_text" else (0.05, 0.15)
+    tiny = Tiny.write(tmp_path, model_type, std=std, **FAMILIES[model_type] | sizes | {"global_head_dim": 512})
+    if model_type == "gemma4_text":
+        # It does not scale its scores. With gains near 1, bfloat16 moves transformers' own log-probabilities by 1.
+        for name, gain in tiny.reference.named_parameters():
+            if name.endswith("q_norm.weight"):
+                gain.data *= len(gain) ** -0.5
+        tiny.reference.save_pretrained(tmp_path, max_shard_size="250KB")
     llm = few_shapes(tiny.llm(dtype="bfloat16", page_size=16, kv_cache_memory_bytes=2**24, max_num_batched_tokens=32))
     assert llm.stats()["attention_backend"] == ("mixed" if model_type == "gemma4_text" else "mosaic")
-    tiny.check(llm.generate(random_prompts(2, 31, 90), params(40)), atol=0.15)
+    tiny.check(llm.generate(random_prompts(2, 31, 90), params(40)), atol=atol)
 
 
 @pytest.mark.gpu
