@@ -15,8 +15,8 @@ from jax import lax
 from transom.models.attend import Attend, AttentionSpec
 from transom.models.config import Config
 from transom.models.sharding import splitting
-from transom.pallas_kernels.fp8_matmul import fp8_matmul
-from transom.pallas_kernels.projection import Projection, fused_projection
+from transom.pallas_kernels.fp8_matmul import fp8_matmul, to_fp8
+from transom.pallas_kernels.projection import Projection, fused_projection, fused_rounding
 
 Activation = Callable[[jax.Array], jax.Array]
 _TANH_GELU = functools.partial(jax.nn.gelu, approximate=True)
@@ -65,9 +65,13 @@ class Linear(nnx.Module):
         self.bias = parameter(out_shape, dtype) if bias else None
 
     def __call__(self, x: jax.Array) -> jax.Array:
+        return self._apply(x, None)
+
+    def _apply(self, x: jax.Array, rounded: tuple[jax.Array, jax.Array] | None) -> jax.Array:
+        """`rounded` stands in for the values of `x`."""
         weight = self.weight[...]
         if self.weight_scale is not None:
-            y = fp8_matmul(x, weight, self.weight_scale[...])
+            y = fp8_matmul(rounded or to_fp8(x), weight, self.weight_scale[...], x.dtype)
         elif splitting()[0]:  # To flatten a weight that is split along a later axis, XLA would gather it.
             y = matmul("ti,i...->t...", x, weight, x.dtype)
         else:
@@ -128,17 +132,20 @@ def project(
 ) -> jax.Array:
     """`residual + linear(norm(x))`. With `gate`, `linear` yields `[2, size]`: the gate, then what it gates.
 
-    For a few tokens in a pass that runs Mosaic kernels, all that is one kernel. The last lines are its XLA twin.
+    In a pass that runs Mosaic kernels, all that is one kernel for a small batch, and for a large one in FP8, the norm
+    and the rounding are. The last lines are their XLA twin.
     """
-    known = type(linear) is Linear and (norm is None or type(norm) is RMSNorm) and gate in _MOSAIC_GATES
-    if attend and attend._fuses and known and (norm or gate or residual is not None):
+    rounded = None
+    if attend and attend._fuses and type(linear) is Linear and (norm is None or type(norm) is RMSNorm):
         leaves = linear.weight_scale, linear.bias, norm.weight if norm else None
         scales, bias, gain = (None if leaf is None else leaf[...] for leaf in leaves)
         settings = {"eps": norm.eps, "offset": norm.offset} if isinstance(norm, RMSNorm) else {}
         operands = Projection(x, linear.weight[...], scales, bias, gain, residual)
-        if (y := fused_projection(operands, gate=gate, **settings)) is not None:
+        pays = gate in _MOSAIC_GATES and (norm or gate or residual is not None)
+        if pays and (y := fused_projection(operands, gate=gate, **settings)) is not None:
             return y
-    y = linear(norm(x) if norm else x)
+        rounded = None if scales is None else fused_rounding(x, gain, **settings)
+    y = linear._apply(x, rounded) if rounded else linear(norm(x) if norm else x)
     if gate:
         y = (gate(y[:, 0].astype(jnp.float32)) * y[:, 1].astype(jnp.float32)).astype(x.dtype)
     return y if residual is None else residual + y

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from transom.pallas_kernels.storage import FP8, SCALE_DTYPE, from_stored, scales_for, to_stored
@@ -26,13 +27,15 @@ def _no_gradient(*_: Any) -> NoReturn:
     raise TypeError("a model with FP8 weights has no gradient: train a copy loaded without quantization=")
 
 
-def fp8_matmul(x: jax.Array, weight: jax.Array, scales: jax.Array) -> jax.Array:
-    """`[tokens, in]` by `[*out, in]`, whose `scales` are `[*out]`. The result has the dtype of `x`."""
-    values, own = to_fp8(x)
+def fp8_matmul(
+    rounded: tuple[jax.Array, jax.Array], weight: jax.Array, scales: jax.Array, dtype: np.dtype
+) -> jax.Array:
+    """`[tokens, in]` from `to_fp8` by `[*out, in]`, whose `scales` are `[*out]`."""
+    values, own = rounded
     on_cpu = jax.default_backend() == "cpu"
-    if on_cpu and len(x):
-        # XLA would widen every layer's matrix at the start of a step. A zero that comes from `x` makes it wait.
+    if on_cpu and len(values):
+        # XLA would widen every layer's matrix at the start of a step. A zero that comes from the tokens makes it wait.
         weight = from_stored(lax.bitcast_convert_type(weight, jnp.uint8) ^ (own[0] == 0).astype(jnp.uint8))
-    sum_dtype = jnp.float32 if on_cpu or x.dtype == jnp.float32 else jnp.bfloat16  # Unscaled sums overflow float16.
+    sum_dtype = jnp.float32 if on_cpu or dtype == jnp.float32 else jnp.bfloat16  # Unscaled sums overflow float16.
     sums = jnp.einsum("ti,...i->t...", values, weight, preferred_element_type=sum_dtype)
-    return (sums * own.reshape(-1, *[1] * scales.ndim) * scales[None]).astype(x.dtype)
+    return (sums * own.reshape(-1, *[1] * scales.ndim) * scales[None]).astype(dtype)

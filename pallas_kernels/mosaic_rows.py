@@ -35,6 +35,23 @@ def result_layout(rows: int, columns: int) -> Any:
     return row_layout(rows, columns, vector=math.gcd(columns // _LANES, 8))
 
 
+def column_layout(width: int, *, widest: int) -> Any:
+    """Each thread has some columns of every row, in vectors of at most `widest`."""
+    vector = math.gcd(width // 32, widest)
+    warps = math.gcd(width // (32 * vector), WARPS)
+    tiling = ((1, warps * 32 * vector), *[(32 * vector,)] * (warps > 1), (vector,))
+    warp_dims = (plgpu.Replicated(WARPS // warps),) * (warps < WARPS) + (-3,) * (warps > 1)
+    return plgpu.Layout.TILED(plgpu.Tiling(tiling), warp_dims, (-2,), -1)
+
+
+def load_columns(ref: Any, columns: Any, layout: Any) -> Any:
+    """In float32, from a matrix, a single row or None."""
+    if ref is None:
+        return None
+    layout = layout if ref.ndim == 2 else layout.reduce(0)
+    return plgpu.load(ref.at[..., columns], layout=layout, optimized=False).astype(jnp.float32)
+
+
 def load_rows(ref: Any) -> jax.Array:
     return plgpu.load(ref, layout=row_layout(*ref.shape), optimized=False).astype(jnp.float32)
 

@@ -7,13 +7,16 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from tests.pallas_kernels.mosaic import EXECUTE, interpret
+from tests.pallas_kernels.mosaic import EXECUTE, interpret, plgpu
 from transom.models.layers import Linear, RMSNorm, project
+from transom.pallas_kernels.mosaic_batch_projection import batch_memory
+from transom.pallas_kernels.mosaic_few_projection import few_memory
 from transom.pallas_kernels.mosaic_projection import mosaic_projection
-from transom.pallas_kernels.projection import MOST_TOKENS, Projection, ProjectionTiles, projection_tiles
+from transom.pallas_kernels.mosaic_rounding import mosaic_rounding
+from transom.pallas_kernels.projection import FEW_TOKENS, Projection, ProjectionPlan, ProjectionTiles, projection_tiles
 from transom.pallas_kernels.storage import FP8
 
-EPS, OFFSET = 0.5, 1.0
+EPS = 0.5
 CASES = {
     "norm": (1, jnp.bfloat16, (640, 128), ProjectionTiles(64, 128, 2, 1), {"gain", "bias"}),
     "gate": (5, np.float16, (256, 256), ProjectionTiles(128, 64, 3, 1), {"gain", "gate", "bias"}),
@@ -22,7 +25,17 @@ CASES = {
     "fp8 tokens": (3, np.float16, (384, 128), ProjectionTiles(64, 128, 2, 1), {"scales", "residual", "bias"}),
     "split": (2, jnp.bfloat16, (2048, 512), ProjectionTiles(64, 128, 3, 4), {"gain", "gate", "residual"}),
     "split fp8": (4, jnp.bfloat16, (2048, 256), ProjectionTiles(128, 256, 2, 2), {"scales", "residual"}),
+    "batch norm": (16, jnp.bfloat16, (640, 128), ProjectionTiles(64, 128, 2, 1), {"gain", "bias"}),
+    "batch gate": (64, jnp.bfloat16, (256, 256), ProjectionTiles(128, 64, 3, 1), {"gain", "gate", "bias"}),
+    "batch residual": (40, jnp.bfloat16, (192, 192), ProjectionTiles(192, 64, 2, 1), {"residual"}),
+    "batch split": (64, jnp.bfloat16, (2048, 512), ProjectionTiles(128, 64, 3, 4), {"residual", "bias"}),
+    "batch split gate": (24, jnp.bfloat16, (1024, 256), ProjectionTiles(64, 128, 3, 2), {"gain", "gate", "residual"}),
 }
+
+
+def offset_of(arrays):
+    """The kernel for a batch takes none."""
+    return float(len(arrays.x) <= FEW_TOKENS or arrays.scales is not None)
 
 
 def operands(tokens, dtype, sizes, features):
@@ -32,7 +45,7 @@ def operands(tokens, dtype, sizes, features):
     optional = {
         "scales": (rng.uniform(0.5, 2, both) * inner**-0.5).astype(np.float32),
         "bias": rng.normal(size=both).astype(dtype),
-        "gain": rng.normal(0, 0.3, inner).astype(dtype),
+        "gain": rng.normal(0.5, 0.3, inner).astype(dtype),
         "residual": rng.normal(size=(tokens, outer)).astype(dtype),
     }
     x = (rng.normal(size=(tokens, inner)) * rng.uniform(0.3, 2, (tokens, 1))).astype(dtype)
@@ -41,11 +54,12 @@ def operands(tokens, dtype, sizes, features):
 
 
 def oracle(arrays, gated):
-    """In float64, with the tokens rounded where the layers round them."""
+    """In float64, with the tokens rounded where the kernels round them."""
     x, weight, scales, bias, gain, residual = jax.tree.map(lambda array: array.astype(float), arrays)
     if gain is not None:
-        x = x / np.sqrt((x**2).mean(axis=1, keepdims=True) + EPS) * (gain + OFFSET)
-        x = x.astype(arrays.x.dtype).astype(float)
+        x, factors = x * (gain + offset_of(arrays)), ((x**2).mean(axis=1, keepdims=True) + EPS) ** -0.5
+        early, late = (factors, 1) if offset_of(arrays) else (1, factors)
+        x = (x * early).astype(arrays.x.dtype).astype(float) * late
     if scales is not None:
         unit = abs(x).max(axis=1, keepdims=True) / 448
         x, weight = (x / unit).astype(FP8).astype(float) * unit, weight.T * scales
@@ -56,9 +70,9 @@ def oracle(arrays, gated):
     return y + (0 if residual is None else residual)
 
 
-def kernel(tiles, features):
+def kernel(tiles, features, offset):
     gate = jax.nn.silu if "gate" in features else None
-    return jax.jit(functools.partial(mosaic_projection, eps=EPS, offset=OFFSET, gate=gate, tiles=tiles))
+    return jax.jit(functools.partial(mosaic_projection, plan=ProjectionPlan(tiles, EPS, offset, gate)))
 
 
 @pytest.mark.parametrize("execute", EXECUTE)
@@ -68,7 +82,7 @@ def test_it_matches_the_oracle(execute, case):
     if execute is interpret and tiles.splits > 1:
         pytest.skip("the interpreter cannot store into another block's shared memory")
     arrays = operands(*sizes, features)
-    result = execute(kernel(tiles, features), arrays)
+    result = execute(kernel(tiles, features, offset_of(arrays)), arrays)
     assert result.dtype == arrays.x.dtype
     # A token's value that lies between two of FP8's may round either way.
     rtol, atol = float(jnp.finfo(result.dtype).eps), 0.03 if "scales" in features else 2e-3
@@ -78,14 +92,16 @@ def test_it_matches_the_oracle(execute, case):
 @pytest.mark.parametrize("case", CASES)
 def test_it_lowers_for_cuda(case):
     *sizes, tiles, features = CASES[case]
-    lowered = kernel(tiles, features).trace(operands(*sizes, features)).lower(lowering_platforms=("cuda",))
+    arrays = operands(*sizes, features)
+    lowered = kernel(tiles, features, offset_of(arrays)).trace(arrays).lower(lowering_platforms=("cuda",))
     assert "mosaic_gpu" in lowered.as_text()
 
 
 def through_layers(arrays, gated, *, fuses):
     x, weight, scales, bias, gain, residual = jax.tree.map(jnp.asarray, arrays)
     inner, out = x.shape[1], (2, -1) if gated else (-1,)
-    linear, norm = Linear(inner, (1,), x.dtype, bias=bias is not None), RMSNorm(inner, x.dtype, eps=EPS, offset=OFFSET)
+    linear = Linear(inner, (1,), x.dtype, bias=bias is not None)
+    norm = RMSNorm(inner, x.dtype, eps=EPS, offset=offset_of(arrays))
     linear.weight = nnx.Param(weight.reshape(inner, *out) if scales is None else weight.reshape(*out, inner))
     linear.weight_scale, linear.bias = (
         nnx.data(None if each is None else nnx.Param(each.reshape(out))) for each in (scales, bias)
@@ -96,9 +112,12 @@ def through_layers(arrays, gated, *, fuses):
 
 
 def assert_close(result, expected, features):
-    """Within a few roundings of the typical value, and more where tokens are rounded to FP8."""
+    """Within a few roundings of the typical value, and more where a token's value lies midway between two of FP8's."""
     error = np.abs(np.asarray(result, float) - expected) / (np.abs(expected) + expected.std())
-    assert error.max() < (0.06 if "scales" in features else 3 * float(jnp.finfo(result.dtype).eps))
+    eps = float(jnp.finfo(result.dtype).eps)
+    in_fp8 = 0.06 if len(result) <= FEW_TOKENS else 0.12  # More tokens have more such values.
+    assert error.max() < (in_fp8 if "scales" in features else 3 * eps)
+    assert error.mean() < (0.004 if "scales" in features else eps / 3)
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -117,6 +136,9 @@ def test_its_xla_twin_matches_the_oracle(case):
         (5, (4096, 14336), {"gain", "gate"}),
         (2, (14336, 4096), {"residual"}),
         (4, (8192, 2048), {"residual"}),
+        (64, (2048, 3072), {"gain", "bias"}),
+        (16, (4096, 14336), {"gain", "gate"}),
+        (32, (14336, 4096), {"residual"}),
     ],
 )
 def test_layers_of_real_sizes_match_the_oracle(tokens, sizes, features, fp8):
@@ -127,17 +149,40 @@ def test_layers_of_real_sizes_match_the_oracle(tokens, sizes, features, fp8):
     assert_close(fused.compile()(arrays), oracle(arrays, gated), features)
 
 
-def test_tiles_divide_the_matrix_and_fit_the_gpu():
+@pytest.mark.parametrize("execute", EXECUTE)
+@pytest.mark.parametrize(("dtype", "width", "normed"), [(jnp.bfloat16, 1024, True), (np.float16, 384, False)])
+def test_tokens_are_rounded_to_the_nearest_fp8(execute, dtype, width, normed):
+    x, *_, gain, _ = operands(11, dtype, (width, 1), {"gain"} if normed else set())
+    x[3] = 0
+    values, scales = jax.device_get(execute(functools.partial(mosaic_rounding, eps=EPS, offset=1.0), x, gain))
+    exact = x.astype(float)
+    if normed:
+        exact *= (gain.astype(float) + 1) / np.sqrt((exact**2).mean(axis=1, keepdims=True) + EPS)
+    assert (values.dtype, scales.min() > 0) == (FP8, True)
+    np.testing.assert_allclose(scales * 448, abs(exact).max(axis=1), rtol=2**-8, atol=1e-30)
+    # Half a step of FP8, after half a step of bfloat16.
+    np.testing.assert_allclose(values.astype(float) * scales[:, None], exact, rtol=2**-4 + 2**-8, atol=1e-4)
+
+
+@pytest.mark.parametrize("rows", [FEW_TOKENS, 64])
+def test_tiles_divide_the_matrix_and_fit_the_gpu(rows):
     rng, found = np.random.default_rng(0), 0
     for _ in range(2000):
         inner, outer = (int(rng.integers(1, 120) * rng.choice([32, 64, 256])) for _ in range(2))
-        dtype, parts = np.dtype(rng.choice([FP8, np.float16])), int(rng.integers(1, 3))
-        if tiles := projection_tiles(inner, outer, dtype, gated=parts == 2, cores=132):
+        dtype, parts = (
+            np.dtype(rng.choice([FP8, np.float16]) if rows == FEW_TOKENS else jnp.bfloat16),
+            int(rng.integers(1, 3)),
+        )
+        if tiles := projection_tiles(rows, inner, outer, dtype, gated=parts == 2, cores=132):
             columns, depth, stages, splits = tiles
             assert outer % columns == inner % (depth * splits) == depth * dtype.itemsize % 128 == 0
             assert outer // columns * splits <= 132
             assert 1 <= stages <= inner // (depth * splits)
-            values = stages * parts * columns * depth + MOST_TOKENS * inner // splits
-            assert values * dtype.itemsize + (splits + 1) * parts * columns * MOST_TOKENS * 4 <= 220 * 1024
+            shapes = [(rows, inner), (inner, parts * outer), (inner,)]
+            x, weight, gain = (jax.ShapeDtypeStruct(shape, dtype) for shape in shapes)
+            plan = ProjectionPlan(tiles, gate=jax.nn.silu if parts == 2 else None)
+            memory = (few_memory if rows == FEW_TOKENS else batch_memory)(Projection(x, weight, gain=gain), plan)
+            buffers = [each for each in jax.tree.leaves(memory) if not isinstance(each, plgpu.Barrier)]
+            assert sum(np.prod(each.shape) * np.dtype(each.dtype).itemsize for each in buffers) <= 220 * 1024
             found += 1
     assert found > 500
