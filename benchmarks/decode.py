@@ -82,7 +82,7 @@ def step_seconds(generate: Generate, vocab_size: int, batch: int, context: int, 
 def bare_step_seconds(llm: transom.LLM, batch: int, context: int) -> float:
     """It overwrites the pool's first pages, which earlier answers have filled, and so ends by dropping the pool."""
     runner, length = llm._runner, context + BARE_STEPS // 2
-    bucket = Bucket(tokens=batch, seqs=batch, decode_steps=BARE_STEPS, widths=runner._buckets[0].widths)
+    bucket = Bucket(tokens=batch, seqs=batch, decode_steps=BARE_STEPS, widths=runner._buckets[0].widths, plain=True)
     buffer = bucket.pack(None, num_slots=0)
     fields, width = bucket.unpack(buffer), -(-length // llm._layout.page_size)
     fields.tokens[:] = fields.slots[:] = np.arange(batch)

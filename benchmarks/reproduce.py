@@ -23,15 +23,16 @@ class Run(NamedTuple):
 
 
 GPU, CPU, BOTH = ("gpu",), ("cpu",), ("gpu", "cpu")
+FP8 = "--quantization fp8 --kv-cache-dtype fp8"
 RUNS = {
     "attention": Run("attention.py --plot {out}/attention.svg", GPU),
     "attention-features": Run("attention_features.py", GPU),
     "decode": Run("decode.py", BOTH, "floor|bare|Transom|peer", 2),
     "prefill": Run("prefill.py", BOTH, ".*TFLOP/s"),
     "throughput": Run("throughput.py", GPU, "output tokens/s"),
-    "throughput-fp8": Run(
-        "throughput.py 128/128 1000/1000 --quantization fp8 --kv-cache-dtype fp8", GPU, "output tokens/s"
-    ),
+    "throughput-fp8": Run(f"throughput.py 128/128 1000/1000 {FP8}", GPU, "output tokens/s"),
+    "throughput-fp8-full": Run(f"throughput.py 128/128 --answers 512 {FP8}", GPU, "output tokens/s"),
+    "throughput-fp8-queue": Run(f"throughput.py 128/128 --answers 2048 {FP8}", GPU, "output tokens/s"),
     "throughput-small": Run("throughput.py 128/128", CPU),
     "serving": Run("serving.py", GPU),
     "families": Run("families.py --windows 16384", GPU),

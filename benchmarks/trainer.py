@@ -27,7 +27,7 @@ def largest_work(llm: transom.LLM, vocab: int) -> None:
     rng = np.random.default_rng()
     costly = transom.SamplingParams(max_tokens=96, ignore_eos=True, top_p=0.9, presence_penalty=1, logprobs=20)
     longest = [rng.integers(vocab, size=llm.stats()["max_model_len"] - 1)]
-    for prompts in (rng.integers(vocab, size=(256, 256)), longest):
+    for prompts in (rng.integers(vocab, size=(llm.stats()["max_num_seqs"], 256)), longest):
         start = time.perf_counter()
         assert all(r.outputs[0].finish_reason == "length" for r in llm.generate(prompts, costly, use_tqdm=False))
         print(f"{len(prompts)} x {len(prompts[0]):,} tokens ran in {time.perf_counter() - start:.1f} s", flush=True)

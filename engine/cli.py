@@ -125,7 +125,7 @@ def _generate_file(args: argparse.Namespace) -> None:
             with _open_llm(args) as (llm, params):
                 output.max_model_len = llm.stats()["max_model_len"]
                 # Enough lines are under way to refill every slot, and few enough for any file.
-                run_batch(llm, source, output, params, chat=args.chat, in_flight=4 * flags.get("max_num_seqs", 256))
+                run_batch(llm, source, output, params, chat=args.chat, in_flight=4 * llm.stats()["max_num_seqs"])
     if failed := sum(output.failed.values()):
         raise ValueError(f'{failed} of {len(source.lines)} lines failed: see "error" in {args.output}')
 

@@ -122,12 +122,14 @@ def generate(
     if key is None and not (isinstance(temperature, numbers.Real) and temperature == 0):
         raise ValueError("sampling needs a key: pass one, or temperature=0")
     stop_ids = set(check_token_ids(params.stop_token_ids or (), model.vocab_size))
+    settings, unfiltered = Settings(**columns), all(isinstance(each, numbers.Real) for each in (top_k, top_p))
+    unfiltered = unfiltered and Settings(1, top_k, top_p).is_plain()
     return _generate_on_mesh(
         *lax.stop_gradient((model, proposer)),
         tokens,
         lengths,
         jax.random.bits(jax.random.key(0) if key is None else key, (len(tokens), 2), jnp.uint32),
-        lax.stop_gradient(Settings(**columns)),
+        lax.stop_gradient(settings.plain() if unfiltered else settings),
         config=StepConfig(
             attention=plan, processed=is_processed(logprobs_mode), taps=tuple(proposer.taps) if proposer else ()
         ),
@@ -231,7 +233,7 @@ def _generate(
     )
     cache = Cache.allocate(layout, num_pages, batch, dispatch.default_device().platform, config.attention.devices)
     state = DecodeState(rows, None, proposer and DraftState.of_prompts(model, proposer, tokens, lengths, max_len))
-    matrix = jnp.stack([jnp.broadcast_to(jnp.asarray(column, jnp.float32), batch) for column in settings])
+    settings = jax.tree.map(lambda column: jnp.broadcast_to(jnp.asarray(column, jnp.float32), batch), settings)
     wanted = jnp.where(lengths > 0, jnp.minimum(max_new_tokens, max_len - lengths), 0)
 
     def reserve(table: BlockTable, ids: jax.Array, counts: jax.Array) -> tuple[BlockTable, StepInput]:
@@ -243,7 +245,7 @@ def _generate(
             slots=jnp.where(counts > 0, rows, batch),
             lengths=jnp.where(counts > 0, table.lengths, 0),
             following=jnp.where(table.lengths < lengths, tokens[rows, table.lengths], FROM_STATE),
-            settings=matrix,
+            settings=settings,
             keys=keys,
             kv_lens=[jnp.where(counts > 0, table.kv_lens(group), 0) for group in groups],
             page_tables=[table.page_table(group) for group in groups],

@@ -13,6 +13,7 @@ from transom.kvcache.layout import KVLayout
 logger = logging.getLogger("transom")
 
 _CPU_POOL_BYTES = 2**30
+_LARGE_GPU_BYTES = 48 * 2**30  # Of JAX's memory. With less, the logits of 512 sequences would crowd out pages.
 # A call costs the host about a millisecond, which matters beside a GPU's step and not beside a CPU's.
 _DECODE_STEPS = {"cpu": 1, "gpu": 8}
 _ROUNDS = {"cpu": 1, "gpu": 4}
@@ -70,10 +71,11 @@ def requested_limits(
         return default if value is None else check_int(name, value, low, high)
 
     on_cpu = device.platform == "cpu"
+    large = (device.memory_stats() or {}).get("bytes_limit", 0) >= _LARGE_GPU_BYTES
     step_tokens = option("max_num_batched_tokens", max_num_batched_tokens, 512 if on_cpu else 2048)
     return Limits(
         max_model_len=option("max_model_len", max_model_len, model_len, 2, model_len),
-        max_num_seqs=option("max_num_seqs", max_num_seqs, 32 if on_cpu else 256, high=2**14),
+        max_num_seqs=option("max_num_seqs", max_num_seqs, 32 if on_cpu else 512 if large else 256, high=2**14),
         max_num_batched_tokens=step_tokens,
         num_pages=0,
         decode_steps=min(_DECODE_STEPS.get(device.platform, 1), step_tokens),

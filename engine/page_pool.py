@@ -98,9 +98,10 @@ class PagePool:
                 return [chunk for chunk in chunks if fits[chunk.request.slot]], np.concatenate(copies, axis=1)
 
     def rows(self, slots: Sequence[int]) -> tuple[list[np.ndarray], np.ndarray]:
-        """Each group's page table and the `[groups, slots]` lengths, as of the last flush."""
-        tables = [np.asarray(self.table.page_table(group))[slots] for group in range(len(self._kv_lens))]
-        return tables, self._kv_lens[:, slots]
+        """The columns in use of each group's page table, and the `[groups, slots]` lengths, as of the last flush."""
+        kv_lens = self._kv_lens[:, slots]
+        widths = -(-kv_lens.max(axis=1) // self._layout.page_size)
+        return [np.asarray(self.table.page_table(group))[slots, :width] for group, width in enumerate(widths)], kv_lens
 
     def forget_prefixes(self) -> None:
         self.prefixes.evict(len(self._in_use), self.prefixes.cached)

@@ -1,6 +1,8 @@
 """What a model's layers call during a step."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -32,6 +34,18 @@ class _Rows(NamedTuple):
         if self.tree_mask is None or self.cu_q_lens is None:
             return places
         return depth_positions(places, tree_skips(self.tree_mask, self.cu_q_lens))
+
+
+def _decoding_apart(attention: Callable[..., jax.Array], q: jax.Array, *args: Any, sink_q: Any) -> jax.Array:
+    """Sequences with one new token get a call of their own, since only that kernel reads 8-bit pages at full speed."""
+    *paged, kv_lens, bounds = args
+    single, firsts = jnp.diff(bounds) == 1, bounds[:-1]
+    own_q, own_sink_q = jax.tree.map(lambda rows: rows.at[firsts].get(mode="clip"), (q, sink_q))
+    decoded = attention(own_q, *paged, jnp.where(single, kv_lens, 0), sink_q=own_sink_q)
+    # In the other call they have no keys, and neighbours count as one sequence, so that they share thread blocks.
+    joined = jax.lax.cummax(jnp.where(jnp.pad(single[:-1] & single[1:], 1), 0, bounds))
+    others = attention(q, *paged, jnp.where(single, 0, kv_lens), joined, sink_q=sink_q)
+    return others.at[jnp.where(single, firsts, len(q))].set(decoded, mode="drop")
 
 
 class PagedAttend(Attend):
@@ -93,7 +107,10 @@ class PagedAttend(Attend):
                 pages = write_pages(kv[0], kv[1], *pages, *rows)
             options |= {"scale": spec.scale, "soft_cap": spec.soft_cap, "window": window}
             options |= jax.tree.map(lambda row: row[0], per_head)
-            return pages, paged_attention(q, *pages, *rows, sink_tokens=sink_tokens, sink_q=sink_q, **options)
+            attention = functools.partial(paged_attention, sink_tokens=sink_tokens, **options)
+            if backend == "mosaic" and plan.layout.dtype.itemsize == 1 and self._longest is None:
+                attention = functools.partial(_decoding_apart, attention)
+            return pages, attention(q, *pages, *rows, sink_q=sink_q)
 
         per_head = jax.tree.map(lambda values: split.pad(values[None]), call.per_head)
         heads = split.pad(call.q), jax.tree.map(split.repeat, call.kv), per_head

@@ -1,10 +1,10 @@
 """Everything that `LLM` compiles for its device. Each takes the leaves of `Modules`: a module costs milliseconds."""
 
-import concurrent.futures
 import dataclasses
 import functools
 import os
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -49,7 +49,10 @@ def jitted_step(structure: Any, config: StepConfig, devices: Devices, bucket: Bu
         weights: list[jax.Array], cache: Cache, state: DecodeState, buffer: jax.Array
     ) -> tuple[Cache, DecodeState, Packed]:
         model, proposer = jax.tree.unflatten(structure, weights)
-        args, count, hidden = (cache, state, bucket.unpack(buffer)), bucket.decode_steps, None
+        inputs, adjustments = bucket.unpack(buffer), state.adjustments
+        if bucket.plain:
+            inputs, state = inputs._replace(settings=inputs.settings.plain()), state._replace(adjustments=None)
+        args, count, hidden = (cache, state, inputs), bucket.decode_steps, None
         extra: list[jax.Array] = []
         if bucket.drafts:
             cache, state, verdicts = run_rounds(model, proposer, *args, config=config, count=count)
@@ -59,6 +62,7 @@ def jitted_step(structure: Any, config: StepConfig, devices: Devices, bucket: Bu
         else:
             cache, state, (samples, hidden, _) = tracked_step(model, proposer, *args, config=config)
             samples = jax.tree.map(lambda field: field[None], samples)
+        state = state._replace(adjustments=state.adjustments or adjustments)
         chosen = jnp.stack([samples.tokens, samples.logprobs.view(jnp.int32), *extra])
         return cache, state, Packed(chosen, jnp.stack([samples.top_ids, samples.top_logprobs.view(jnp.int32)]), hidden)
 
@@ -130,15 +134,16 @@ def compile_steps(
     weights, structure = jax.tree.flatten(devices.describe(modules))
     buffers = buffer_shapes(modules, config, limits, devices)
 
-    def compile_one(bucket: Bucket) -> jax.stages.Compiled:
+    def lower(bucket: Bucket) -> jax.stages.Lowered:
         with jax.default_device(devices.local):
             inputs = bucket.pack(None, num_slots=limits.max_num_seqs)
-            return jitted_step(structure, config, devices, bucket).lower(weights, *buffers, inputs).compile()
+            return jitted_step(structure, config, devices, bucket).lower(weights, *buffers, inputs)
 
     # Processes share the tuning of a program, so they must compile in one order.
     at_once = 1 if devices.spans_processes else min(os.cpu_count() or 1, 8)
-    with concurrent.futures.ThreadPoolExecutor(at_once) as threads:
-        return list(threads.map(compile_one, buckets))
+    # Threads that trace together race for JAX's caches, so that the programs vary and miss the cache on disk.
+    with ThreadPoolExecutor(1) as tracer, ThreadPoolExecutor(at_once) as compilers:
+        return list(compilers.map(jax.stages.Lowered.compile, tracer.map(lower, buckets)))
 
 
 def working_bytes(modules: Modules, config: StepConfig, devices: Devices, limits: Limits) -> tuple[int, int]:
@@ -148,7 +153,8 @@ def working_bytes(modules: Modules, config: StepConfig, devices: Devices, limits
     """
     minimal = config.layout.sequence_pages(limits.max_model_len, limits.max_uncommitted)
     limits = dataclasses.replace(limits, num_pages=minimal)
-    largest = {(bucket.decode_steps > 0, bucket.drafts): bucket for bucket in Bucket.all(config.layout, limits)}
+    buckets = (bucket for bucket in Bucket.all(config.layout, limits) if not bucket.plain)  # Plain ones need less.
+    largest = {(bucket.decode_steps > 0, bucket.drafts): bucket for bucket in buckets}
     with jax.set_mesh(None):
         _, state = buffer_shapes(modules, config, limits, devices)
         compiled = compile_steps(modules, config, limits, devices, list(largest.values()))

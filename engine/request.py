@@ -44,6 +44,7 @@ class Request:
     def __post_init__(self) -> None:
         self.prompt_len = len(self.tokens)
         self.settings = Settings.of(self.params, self.prompt_len, reports_top=self.num_top is not None)
+        self.plain = self.settings.is_plain()
 
     def start(self, slot: int, num_cached: int) -> None:
         self.slot, self.started = slot, False
@@ -147,7 +148,7 @@ class Batch(NamedTuple):
 
     chunks: list[Chunk]
     steps: int  # If more than 1, each step feeds one token of each chunk.
-    page_tables: list[np.ndarray]  # [chunks, width] for each group.
+    page_tables: list[np.ndarray]  # [chunks, columns in use] for each group.
     kv_lens: np.ndarray  # [groups, chunks], at each chunk's end.
     copies: np.ndarray  # [2, copies]: the pages to copy first, and where to.
     starting: list[Request]  # Those that are new in their slots.

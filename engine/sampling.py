@@ -39,11 +39,20 @@ class Settings(NamedTuple):
         filters = params.top_k, params.top_p, params.min_p
         return cls(params.temperature, *filters, reports_top, adjusted, *penalties, prompt_len + params.min_tokens)
 
+    def is_plain(self) -> bool:
+        """Whether a request's temperature is all that matters."""
+        filters = self.temperature > 0 and (self.top_k > 0 or self.top_p < 1 or self.min_p > 0)
+        return not (filters or self.reports_top or self.adjusted)
+
+    def plain(self) -> "Settings":
+        """Without the others, `sample` has no conditional, which costs a GPU's step about 90 microseconds."""
+        return Settings(self.temperature, *[None] * (len(self) - 1))
+
 
 class Samples(NamedTuple):
     tokens: jax.Array  # [rows]
     logprobs: jax.Array  # [rows]. NaN where the logits were not finite.
-    top_ids: jax.Array  # [rows, MAX_TOP], for rows that report them.
+    top_ids: jax.Array  # [rows, MAX_TOP], for rows that report them. Plain settings get no columns.
     top_logprobs: jax.Array
 
 
@@ -71,20 +80,29 @@ def sample(
     keeps more than `MAX_TOP` tokens, and so needs a tenth of the kernels.
     """
     rows, vocab = logits.shape
-    num_top = min(MAX_TOP, vocab)
+    num_top = 0 if settings.reports_top is None else min(MAX_TOP, vocab)
     greedy = settings.temperature < _COLDEST
     scale = 1 / jnp.maximum(settings.temperature, _COLDEST)
+    noise = _gumbel(keys, positions, -(-vocab // _BLOCK) + _BLOCK)
+    maxima = _block_maxima(logits)
+    peak = maxima.max(axis=1, keepdims=True)
+    normalizer = peak + jnp.log(_block_sums(jnp.exp(in_blocks(logits, _BLOCK) - peak[..., None])).sum(axis=1)[:, None])
+
+    def plain(x: jax.Array) -> Samples:
+        own, cutoff = maxima if x is logits else _block_maxima(x), jnp.full(rows, -jnp.inf, jnp.float32)
+        tokens, logprobs, _ = _draw(x, own, own.max(axis=1), scale, cutoff, greedy, noise)
+        return Samples(tokens, logprobs, jnp.zeros((rows, num_top), jnp.int32), jnp.zeros((rows, num_top), jnp.float32))
+
+    def reported(samples: Samples) -> Samples:
+        raw = take(logits, samples.tokens) - normalizer[:, 0]
+        sound = jnp.isfinite(raw) & jnp.isfinite(samples.logprobs)
+        return samples._replace(logprobs=jnp.where(sound, samples.logprobs if processed else raw, jnp.nan))
+
+    if settings.reports_top is None:
+        return reported(plain(logits))
     cuts_k = ~greedy & (settings.top_k > 0) & (settings.top_k < vocab)
     cuts_p, cuts_min_p = ~greedy & (settings.top_p < 1), ~greedy & (settings.min_p > 0)
     adjusted, reports_top = settings.adjusted > 0, settings.reports_top > 0
-    noise = _gumbel(keys, positions, -(-vocab // _BLOCK) + _BLOCK)
-    peak = logits.max(axis=1, keepdims=True)
-    normalizer = peak + jnp.log(jnp.exp(logits - peak).sum(axis=1, keepdims=True))
-
-    def plain(x: jax.Array) -> Samples:
-        top = peak[:, 0] if x is logits else x.max(axis=1)
-        tokens, logprobs, _ = _draw(x, top, scale, jnp.full(rows, -jnp.inf, jnp.float32), greedy, noise)
-        return Samples(tokens, logprobs, jnp.zeros((rows, num_top), jnp.int32), jnp.zeros((rows, num_top), jnp.float32))
 
     def general(x: jax.Array) -> Samples:
         best, ids = largest(x, num_top)
@@ -98,7 +116,8 @@ def sample(
         mass = settings.top_p * weigh(x).sum(axis=1)
         cutoff = jnp.maximum(cutoff, threshold(searched, best, weigh, mass, cuts_p))
         cutoff = jnp.maximum(cutoff, jnp.where(cuts_min_p, best[:, 0] + jnp.log(settings.min_p) / scale, -jnp.inf))
-        tokens, logprobs, log_total = _draw(x, best[:, 0], scale, cutoff, greedy, noise)
+        own = maxima if x is logits else _block_maxima(x)
+        tokens, logprobs, log_total = _draw(x, own, best[:, 0], scale, cutoff, greedy, noise)
         if processed:
             kept = jnp.where(greedy[:, None], ids == tokens[:, None], best >= cutoff[:, None])
             scores = (best - best[:, :1]) * scale[:, None] - log_total[:, None]
@@ -118,10 +137,16 @@ def sample(
     index = jnp.int32(len(kinds) - 1)
     for number, (filters, adjusts) in enumerate(kinds[:-1]):
         index = jnp.where((filtered == filters) & (adjusted.any() == adjusts), number, index)
-    samples = lax.switch(index, [functools.partial(branch, *kind) for kind in kinds])
-    raw = take(logits, samples.tokens) - normalizer[:, 0]
-    sound = jnp.isfinite(raw) & jnp.isfinite(samples.logprobs)
-    return samples._replace(logprobs=jnp.where(sound, samples.logprobs if processed else raw, jnp.nan))
+    return reported(lax.switch(index, [functools.partial(branch, *kind) for kind in kinds]))
+
+
+def _block_maxima(x: jax.Array) -> jax.Array:
+    """Without the barriers, here and below, XLA would go back to `x` for what is then made of the blocks."""
+    return lax.optimization_barrier(in_blocks(x, _BLOCK).max(axis=2))
+
+
+def _block_sums(blocks: jax.Array) -> jax.Array:
+    return lax.optimization_barrier(blocks.sum(axis=2))
 
 
 def _gumbel(keys: jax.Array, positions: jax.Array, count: int) -> jax.Array:
@@ -133,7 +158,13 @@ def _gumbel(keys: jax.Array, positions: jax.Array, count: int) -> jax.Array:
 
 
 def _draw(
-    x: jax.Array, peak: jax.Array, scale: jax.Array, cutoff: jax.Array, greedy: jax.Array, noise: jax.Array
+    x: jax.Array,
+    maxima: jax.Array,
+    peak: jax.Array,
+    scale: jax.Array,
+    cutoff: jax.Array,
+    greedy: jax.Array,
+    noise: jax.Array,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """A token from `softmax(x * scale)` over the values from `cutoff` up, its log-probability, and the log of the sum.
 
@@ -146,8 +177,7 @@ def _draw(
         return jnp.where(values < low, -jnp.inf, (values - top) * factor)
 
     blocks = in_blocks(x, _BLOCK)
-    # Without the barrier, XLA would go back to `x` for the sum of these sums.
-    maxima, masses = lax.optimization_barrier((blocks.max(axis=2), jnp.exp(score(blocks)).sum(axis=2)))
+    masses = _block_sums(jnp.exp(score(blocks)))
     block = lax.argmax(jnp.where(greedy[:, None], maxima, jnp.log(masses) + noise[:, _BLOCK:]), 1, jnp.int32)
     values = take(blocks, block)
     place = lax.argmax(jnp.where(greedy[:, None], values, score(values) + noise[:, :_BLOCK]), 1, jnp.int32)

@@ -10,6 +10,10 @@ from transom.engine.request import Batch, Chunk, Request, Sample
 from transom.engine.speculative.backoff import Backoff
 from transom.kvcache.layout import KVLayout
 
+# With this many sequences and no slot for those that wait, a call for each step would make the host the bottleneck.
+# That costs more than slots which stay empty until a call of several steps is read.
+_CROWD = 256
+
 
 class Scheduler:
     """First come, first served, under a budget of tokens a step.
@@ -142,9 +146,9 @@ class Scheduler:
         return chunks
 
     def _extend(self, chunks: list[Chunk]) -> tuple[list[Chunk], int]:
-        """Several decode steps for one call, if nothing waits and they are worth it. Also returns how many."""
-        steps = self._limits.decode_steps
-        if steps == 1 or self._waiting or not all(chunk.decodes for chunk in chunks):
+        """Several decode steps for one call, if they are worth it. Also returns how many."""
+        steps, crowded = self._limits.decode_steps, len(chunks) >= _CROWD and not self._free_slots
+        if steps == 1 or (self._waiting and not crowded) or not all(chunk.decodes for chunk in chunks):
             return chunks, 1
         longer = [Chunk(request, start, min(start + steps, request.max_len - 1)) for request, start, _ in chunks]
         if 2 * max(chunk.size for chunk in longer) <= steps or self._spare_pages(longer) < 0:

@@ -11,7 +11,7 @@ from jax import lax
 from transom.engine.adjustments import Adjustments
 from transom.engine.attention_plan import AttentionPlan
 from transom.engine.paged_attend import PagedAttend
-from transom.engine.sampling import Samples, Settings, sample
+from transom.engine.sampling import Samples, sample
 from transom.engine.step_input import FROM_STATE, StepInput
 from transom.kvcache.cache import Cache
 from transom.kvcache.layout import KVLayout
@@ -60,7 +60,7 @@ def step(
     states = model.hidden_states(tokens, PagedAttend(cache, config.attention, inputs, longest=1 if decode else None))
     hidden = states[-1]
     logits = float_logits(model, hidden if decode else hidden[inputs.cu_q_lens[1:] - 1])
-    settings, adjustments = Settings._make(inputs.settings), state.adjustments
+    settings, adjustments = inputs.settings, state.adjustments
     adjust = adjustments and adjustments.applied_to(inputs.slots, inputs.lengths, settings)
     samples = sample(logits, settings, inputs.keys, inputs.lengths, adjust=adjust, processed=config.processed)
     if adjustments is not None:

@@ -14,6 +14,7 @@ from transom.engine.sampling import Settings
 from transom.kvcache.layout import KVLayout
 
 FROM_STATE = -1  # In place of a token id: use the last token sampled in this row's slot.
+_FEW_SEQS = 64
 
 
 class StepInput(NamedTuple):
@@ -24,7 +25,7 @@ class StepInput(NamedTuple):
     slots: Any  # [seqs]
     lengths: Any  # [seqs], the new tokens included.
     following: Any  # [seqs]: the token after the new ones, or FROM_STATE if that is this step's sample.
-    settings: Any  # [fields of Settings, seqs] float32
+    settings: Settings  # [seqs] float32 each.
     keys: Any  # [seqs, 2] uint32
     kv_lens: Any  # [groups, seqs]
     page_tables: list[Any]  # [seqs, width] for each group.
@@ -49,10 +50,11 @@ class Bucket:
     decode_steps: int  # Steps of one token per sequence. 0 is one step of any number.
     widths: tuple[int, ...]  # Of each group's page table.
     drafts: bool = False  # Each of `decode_steps` is a round of speculation.
+    plain: bool = False  # It reads no setting but the temperature.
 
     @classmethod
     def all(cls, layout: KVLayout, limits: Limits) -> list["Bucket"]:
-        """Smallest first within each kind."""
+        """Smallest first within each kind, and plain ones before the others. Only calls of several steps have those."""
         budget = limits.max_num_batched_tokens
         most_seqs = min(limits.max_num_seqs, budget)
         lengths = limits.max_model_len, limits.max_uncommitted
@@ -62,12 +64,14 @@ class Bucket:
         tokens = sorted({min(size, most_tokens) for size in (32, 128, *(2**i for i in range(9, 21)))})
         seqs = sorted({min(2**i, most_seqs) for i in range(15)})
         shapes = [(size, min(size, most_seqs), 0) for size in tokens]
+        if shapes[-1][1] > _FEW_SEQS:  # Long prompts would pay for the logits and thread blocks of every other row.
+            shapes.insert(-1, (most_tokens, _FEW_SEQS, 0))
         shapes += [(size, size, steps) for steps in sorted({1, limits.decode_steps}) for size in seqs]
         buckets = [cls(tokens=t, seqs=s, decode_steps=steps, widths=widths) for t, s, steps in shapes]
         if rounds := limits.rounds:
             for size in sorted({min(size, rounds.max_seqs) for size in seqs}):
                 buckets.append(cls(tokens=size, seqs=size, decode_steps=rounds.per_call, widths=widths, drafts=True))
-        return buckets
+        return [dataclasses.replace(bucket, plain=True) for bucket in buckets if bucket.decode_steps > 1] + buckets
 
     @staticmethod
     def holding(batch: Batch, buckets: list["Bucket"]) -> "Bucket":
@@ -75,7 +79,8 @@ class Bucket:
         steps = batch.steps if batch.steps > 1 or single or batch.drafts else 0
         tokens = len(batch.chunks) if steps else sum(chunk.size for chunk in batch.chunks)
         kind = (bucket for bucket in buckets if (bucket.decode_steps, bucket.drafts) == (steps, batch.drafts))
-        return next(bucket for bucket in kind if bucket.tokens >= tokens)
+        plain = all(chunk.request.plain for chunk in batch.chunks)
+        return next(b for b in kind if b.tokens >= tokens and b.seqs >= len(batch.chunks) and plain >= b.plain)
 
     def _field_shapes(self) -> list[tuple[int, ...]]:
         seqs = self.seqs
@@ -90,7 +95,8 @@ class Bucket:
             offset += math.prod(shape)
         groups = len(self.widths)
         fields = StepInput._make([*views[:-groups], views[-groups:]])
-        return fields._replace(settings=fields.settings.view(np.float32), keys=fields.keys.view(np.uint32))
+        settings: Any = fields.settings
+        return fields._replace(settings=Settings._make(settings.view(np.float32)), keys=fields.keys.view(np.uint32))
 
     def pack(self, batch: Batch | None, *, num_slots: int) -> np.ndarray:
         """A new buffer every time: JAX may read it, without copying, after the call has returned."""
@@ -110,9 +116,10 @@ class Bucket:
         fields.following[:seqs] = [
             r.tokens[stop] if stop < len(r.tokens) else FROM_STATE for r, _, stop in batch.chunks
         ]
-        fields.settings.T[:seqs] = [request.settings for request in requests]
+        for field, values in zip(fields.settings, zip(*(r.settings for r in requests), strict=True), strict=True):
+            field[:seqs] = values
         fields.keys[:seqs] = [request.key for request in requests]
         fields.kv_lens[:, :seqs] = batch.kv_lens
         for padded, table in zip(fields.page_tables, batch.page_tables, strict=True):
-            padded[:seqs] = table
+            padded[:seqs, : table.shape[1]] = table
         return buffer

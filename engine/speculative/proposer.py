@@ -14,7 +14,7 @@ from transom.engine.adjustments import Adjustments
 from transom.engine.attention_plan import AttentionPlan
 from transom.engine.checks import check_flag, check_int
 from transom.engine.paged_attend import PagedAttend
-from transom.engine.sampling import Settings, sample
+from transom.engine.sampling import sample
 from transom.engine.speculative.tree import Tree
 from transom.engine.step_input import StepInput
 from transom.kvcache.cache import Cache
@@ -53,7 +53,7 @@ class DraftContext:
 
     def _sample_after(self, drafts: jax.Array | None, logits: jax.Array, depth: jax.typing.ArrayLike) -> jax.Array:
         inputs, lengths = self._inputs, self.lengths + depth - 1
-        settings = Settings._make(inputs.settings)._replace(reports_top=jnp.zeros_like(inputs.settings[0]))
+        settings = inputs.settings._replace(reports_top=jax.tree.map(jnp.zeros_like, inputs.settings.reports_top))
         adjust = self._adjustments and self._adjustments.applied_to(inputs.slots, lengths, settings, drafts)
         logits = gathered(logits.astype(jnp.float32))
         return sample(logits, settings, inputs.keys, lengths, adjust=adjust, rough=True).tokens

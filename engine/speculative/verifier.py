@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 
 from transom.engine.paged_attend import PagedAttend
-from transom.engine.sampling import Samples, Settings, sample
+from transom.engine.sampling import Samples, sample
 from transom.engine.speculative.proposer import DraftContext, Proposer
 from transom.engine.speculative.tracking import flatten_rows, locate, observe_answers
 from transom.engine.speculative.tree import Tree
@@ -130,8 +130,8 @@ def _draw(
     logits: jax.Array, tokens: jax.Array, state: DecodeState, root: StepInput, tree: Tree, config: StepConfig
 ) -> Samples:
     """`[seqs, nodes, ...]`: what plain decoding would draw after each node, with the same random numbers."""
-    slots, keys = (jnp.repeat(each, tree.nodes, axis=0) for each in (root.slots, root.keys))
-    settings = Settings._make(jnp.repeat(root.settings, tree.nodes, axis=1))
+    by_row = root.slots, root.keys, root.settings
+    slots, keys, settings = jax.tree.map(lambda each: jnp.repeat(each, tree.nodes, axis=0), by_row)
     lengths = (root.lengths[:, None] + tree.depths[None]).reshape(-1)
     on_path = np.arange(1, tree.longest)[None] <= tree.depths[:, None]
     drafts = jnp.where(on_path[None], tokens[:, tree.paths[:, 1:]], -1).reshape(tokens.size, -1)

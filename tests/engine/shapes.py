@@ -24,6 +24,6 @@ def compilations():
 def few_shapes(llm):
     """Pads every decoding batch to the widest, so that there are fewer steps to compile."""
     runner = llm._runner
-    widest = {(bucket.decode_steps, bucket.drafts): bucket for bucket in runner._buckets}
+    widest = {(bucket.decode_steps, bucket.drafts): bucket for bucket in runner._buckets if not bucket.plain}
     runner._buckets = list(widest.values())
     return llm

@@ -1,9 +1,13 @@
+import threading
+import time
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import pytest
 
 from tests.engine.test_cli import MODEL
+from transom.engine import programs
 from transom.engine.compile_cache import enable_compile_cache
 
 
@@ -28,6 +32,19 @@ def test_an_unwritable_folder_only_warns(tmp_path, monkeypatch, caplog):
     enable_compile_cache()
     assert jax.config.jax_compilation_cache_dir is None
     assert "is not writable" in caplog.text
+
+
+def test_steps_are_traced_by_one_thread_so_that_their_keys_repeat(llama, monkeypatch):
+    runner, tracers = llama.llm()._runner, []
+
+    def lower(*_):
+        tracers.append(threading.get_ident())
+        time.sleep(0.2)  # A pool with a spare thread would give it the next step.
+        return jax.jit(abs).lower(1)
+
+    monkeypatch.setattr(programs, "jitted_step", lambda *_: types.SimpleNamespace(lower=lower))
+    programs.compile_steps(runner.modules, runner._config, runner._limits, runner._devices, runner._buckets[:2])
+    assert tracers == tracers[:1] * 2
 
 
 @pytest.mark.slow

@@ -11,7 +11,10 @@ from tests.engine.shapes import few_shapes
 from tests.engine.speculative.scripted import TREE, Scripted
 from tests.engine.test_paging import around_launch, fill_free_pages
 from tests.tiny import FAMILIES, GEMMA, Tiny, params, random_prompts
+from transom.engine.paged_attend import _decoding_apart
 from transom.engine.step_input import Bucket
+from transom.pallas_kernels import paged_attention
+from transom.pallas_kernels.storage import FP8
 
 MODELS = {
     "llama": {"head_dim": 64, "num_attention_heads": 6, "hidden_size": 96},
@@ -83,11 +86,37 @@ def test_8_bit_pages_and_sink_tokens_agree_with_xla(tmp_path, options):
         "kv_cache_memory_bytes": 2**24,
         "max_num_batched_tokens": 32,
     }
-    [result] = tiny.llm(**options, attention_backend="mosaic").generate(random_prompts(90), params(40))
-    out = result.outputs[0]
-    [scores] = tiny.llm(**options, attention_backend="xla").score([result.prompt_token_ids + out.token_ids])
-    # The backends' roundings differ, which now and then moves a stored value by a whole step.
-    np.testing.assert_allclose(out.token_logprobs, scores[-40:], rtol=0, atol=0.08)
+    # The first two decode while the last prompt is fed.
+    results = few_shapes(tiny.llm(**options, attention_backend="mosaic")).generate(
+        random_prompts(3, 60, 90), params(40)
+    )
+    xla = tiny.llm(**options, attention_backend="xla")
+    for result in results:
+        [scores] = xla.score([result.prompt_token_ids + result.outputs[0].token_ids])
+        # The backends' roundings differ, which now and then moves a stored value by a whole step.
+        np.testing.assert_allclose(result.outputs[0].token_logprobs, scores[-40:], rtol=0, atol=0.08)
+
+
+@pytest.mark.parametrize("backend", ["xla", pytest.param("mosaic", marks=pytest.mark.gpu)])
+def test_a_call_apart_for_those_that_decode_changes_nothing(backend):
+    rng = np.random.default_rng(0)
+    q, sink_q = rng.normal(size=(2, 48, 4, 64)).astype(np.float16)
+    pages, table = rng.normal(size=(2, 28, 2, 32, 64)).astype(FP8), rng.permutation(28).reshape(7, 4)
+    attention = functools.partial(paged_attention, window=40, sink_tokens=4, backend=backend)
+    whole, apart = jax.jit(attention), jax.jit(functools.partial(_decoding_apart, attention))
+    for _ in range(20):
+        counts = rng.choice([0, 1, 1, 1, 2, 6], 7)
+        args = q, *pages, table, (counts + rng.integers(120, size=7)) * (counts > 0), np.cumsum([0, *counts])
+        np.testing.assert_allclose(apart(*args, sink_q=sink_q), whole(*args, sink_q=sink_q), atol=4e-3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("quantization", [None, "fp8"])
+def test_a_batch_runs_on_fused_projections(tmp_path, quantization):
+    tiny = Tiny.write(tmp_path, "llama", std=0.02, head_dim=64, hidden_size=256, intermediate_size=384)
+    options = {"dtype": "bfloat16", "page_size": 16, "kv_cache_memory_bytes": 2**24, "quantization": quantization}
+    llm = few_shapes(tiny.llm(**options, decode_steps=8, max_num_seqs=16, max_num_batched_tokens=32))
+    tiny.check(llm.generate(random_prompts(*range(1, 14)), params(20)), atol=0.2 if quantization else 0.025)
 
 
 @pytest.mark.gpu

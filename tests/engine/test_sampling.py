@@ -10,9 +10,11 @@ import torch
 import transformers
 
 import transom
+from tests.engine.test_paging import around_launch
 from tests.tiny import params, random_prompts
-from transom.engine import sampling
+from transom.engine import limits, sampling
 from transom.engine.sampling import Settings, sample
+from transom.engine.step_input import Bucket
 from transom.pallas_kernels import selection
 
 FILTERS = [(1, 0, 1, 0), (0.7, 50, 0.9, 0), (1, 1, 1, 0), (2, 129, 1, 0), (1.3, 3000, 0.99, 0), (1.5, 0, 0.95, 0)]
@@ -138,6 +140,29 @@ def test_processed_logprobs_equal_those_recomputed_from_the_model(gemma):
             expected = filtered(x, p.temperature or 1e-9, p.top_k, p.top_p, p.min_p)
             np.testing.assert_allclose([out.token_logprobs[i], *top.values()], expected[[token, *top]], atol=1e-4)
     assert [len(result.outputs[0].token_ids) for result in results] == [14, 14, 14, 10, 14, 14]
+
+
+@pytest.mark.parametrize("proposer", [None, pytest.param(transom.NGram(back_off=False), marks=pytest.mark.slow)])
+def test_steps_for_plain_settings_draw_the_same_and_leave_penalties_alone(llama, proposer, monkeypatch):
+    monkeypatch.setattr(limits, "_ROUNDS", {"cpu": 2, "gpu": 2})
+    llm, used = llama.llm(decode_steps=4, speculative=proposer, max_num_seqs=2), []
+    around_launch(llm, lambda launch, batch: used.append(Bucket.holding(batch, llm._runner._buckets)) or launch(batch))
+    llm._runner._buckets = [bucket for bucket in llm._runner._buckets if bucket.seqs == 2]
+
+    def generate(*each):
+        used.clear()
+        results = llm.generate([[5, 6, 5, 6, 5]] * 2, [params(14, **{"logprobs": None} | changes) for changes in each])
+        return results, {bucket.plain for bucket in used if bucket.decode_steps > 1}
+
+    greedy, warm, penalised = {"temperature": 0, "top_k": 3}, {"temperature": 1.3}, {"frequency_penalty": 2}
+    before, before_kinds = generate(penalised, warm)
+    plain, plain_kinds = generate(greedy, warm)
+    general, general_kinds = generate(greedy | {"logprobs": 1}, warm | {"logprobs": 1})
+    assert (before_kinds, plain_kinds, general_kinds) == ({False}, {True}, {False})
+    llama.check(general)
+    for ours, theirs in zip(plain + generate(penalised, warm)[0], general + before, strict=True):
+        assert ours.outputs[0].token_ids == theirs.outputs[0].token_ids
+        np.testing.assert_allclose(ours.outputs[0].token_logprobs, theirs.outputs[0].token_logprobs, atol=1e-5)
 
 
 def test_raw_logprobs_ignore_every_setting(gemma):

@@ -15,6 +15,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 from tests.engine.fake_device import FakeEngine, assert_no_page_is_lost, expected_answer
 from transom import SamplingParams
 from transom.engine.loop import _Task
+from transom.engine.step_input import Bucket
 
 TEXTS = np.random.default_rng(0).integers(1, 29, (3, 47)).tolist()
 
@@ -128,6 +129,24 @@ def test_a_call_runs_several_steps_only_when_nothing_waits():
         engine.submit(prompt, fixed(19))
     engine.drain()
     assert [batch.steps for batch in engine.runner.batches] == [1] * 19 + [1, 8, 8, 1, 1]
+
+
+def test_a_crowd_that_fills_every_slot_takes_several_steps_while_others_wait():
+    engine = FakeEngine(steps=8, slots=256, chunk=512, pages=9999, caching=False)
+    futures = [engine.submit(TEXTS[0][:2], fixed(18)) for _ in range(257)]
+    engine.drain()
+    assert [(batch.steps, len(batch.chunks)) for batch in engine.runner.batches[1:4]] == [(8, 256), (8, 256), (1, 256)]
+    assert len({tuple(future.result(0).outputs[0].token_ids) for future in futures}) == 1
+
+
+def test_the_largest_step_has_few_rows_where_those_suffice():
+    engine = FakeEngine(slots=100, chunk=256, pages=9999, caching=False)
+    for count in (64, 65):
+        futures = [engine.submit(TEXTS[0][:3], fixed(1)) for _ in range(count)]
+        engine.drain()
+        assert len({tuple(future.result(0).outputs[0].token_ids) for future in futures}) == 1
+    buckets = [Bucket.holding(batch, engine.runner.buckets) for batch in engine.runner.batches]
+    assert [(bucket.tokens, bucket.seqs) for bucket in buckets] == [(256, 64), (256, 100)]
 
 
 def test_a_step_is_launched_before_the_last_one_is_read():

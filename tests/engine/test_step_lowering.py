@@ -28,13 +28,16 @@ pytestmark = pytest.mark.skipif(not has_mosaic(), reason="the Mosaic kernels nee
 def calls(tmp_path, monkeypatch):
     """How often a step calls each of some kernels."""
 
-    def count(fields, *, kernels=KERNELS, speculative=None, kv_cache_dtype=None, devices=None, **shape):
+    def count(
+        fields, *, kernels=KERNELS, speculative=None, kv_cache_dtype=None, devices=None, dtype="float16", **shape
+    ):
         sizes = {"max_model_len": 512, "max_num_seqs": 32, "kv_cache_memory_bytes": 2**25}
         options = {"config": SIZES | fields, "speculative": speculative, "kv_cache_dtype": kv_cache_dtype}
         mesh = devices and jax.sharding.Mesh(jax.devices("cpu")[:devices], ("x",))
-        runner = LLM(tmp_path, load_format="dummy", dtype="float16", mesh=mesh, **options, **sizes)._runner
+        runner = LLM(tmp_path, load_format="dummy", dtype=dtype, mesh=mesh, **options, **sizes)._runner
         bucket = dataclasses.replace(runner._buckets[-1], **shape)
         monkeypatch.setattr(dispatch, "default_device", lambda: HOPPER)
+        monkeypatch.setattr("transom.engine.speculative.proposer.default_device", lambda: HOPPER)
         guest = proposer_anatomy(*runner.modules) if speculative else None
         plan = plan_attention(runner.model, HOPPER, kv_cache_dtype=kv_cache_dtype, guest=guest, devices=devices or 1)
         config = dataclasses.replace(runner._config, attention=plan)
@@ -52,7 +55,8 @@ def calls(tmp_path, monkeypatch):
     [("llama", 1, None), ("gemma3_text", 8, None), ("gemma3_text", 0, None), ("gemma3_text", 0, "int8")],
 )
 def test_every_layer_uses_the_mosaic_kernels(calls, model_type, decode_steps, kv_cache_dtype):
-    assert calls({"model_type": model_type}, decode_steps=decode_steps, kv_cache_dtype=kv_cache_dtype) == [3, 3, 0, 0]
+    found = calls({"model_type": model_type}, decode_steps=decode_steps, kv_cache_dtype=kv_cache_dtype)
+    assert found == [6 if kv_cache_dtype else 3, 3, 0, 0]  # With 8-bit pages, those that decode have their own call.
 
 
 @pytest.mark.parametrize(
@@ -87,6 +91,14 @@ def test_a_few_tokens_on_one_device_get_fused_projections(calls, activation, seq
     assert calls(fields, kernels=["mosaic_projection"], devices=devices, **shape) == [expected]
 
 
+@pytest.mark.parametrize(("quantization", "expected"), [(None, [4, 0]), ({"quant_method": "fp8"}, [0, 4])])
+def test_a_batch_gets_them_in_bfloat16_and_fused_rounding_in_fp8(calls, quantization, expected):
+    fields = {"model_type": "llama", "num_hidden_layers": 1, "quantization_config": quantization}
+    fields |= {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 2}
+    kernels = ["mosaic_projection", "mosaic_rounding"]
+    assert calls(fields, kernels=kernels, dtype="bfloat16", kv_cache_dtype="int8", decode_steps=1) == expected
+
+
 @pytest.mark.parametrize(("devices", "decode_steps"), [(2, 1), (4, 0)])
 def test_a_split_step_uses_them(calls, devices, decode_steps):
     fields = {"model_type": "gpt_oss", "num_attention_heads": 4, "num_key_value_heads": 2} | EXPERTS
@@ -104,13 +116,9 @@ def test_generate_uses_them_on_a_mesh_with_a_data_axis(tmp_path, monkeypatch):
     assert [text.count(f"call @{name}") for name in KERNELS] == [2, 2, 0, 4]
 
 
-@pytest.mark.parametrize(("kind", "drafts", "layers"), [("Medusa", True, 3), ("Eagle3", True, 5), ("Eagle3", False, 4)])
+@pytest.mark.parametrize(("kind", "drafts", "layers"), [("Medusa", True, 3), ("Eagle3", True, 7), ("Eagle3", False, 4)])
 def test_speculation_uses_the_mosaic_kernels(calls, kind, drafts, layers, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(SIZES | {"num_hidden_layers": 1, "medusa_num_heads": 3}))
     proposer = getattr(transom, kind)(tmp_path, load_format="dummy")
-    assert calls({"model_type": "gemma3_text"}, speculative=proposer, decode_steps=2, drafts=drafts) == [
-        layers,
-        layers,
-        0,
-        0,
-    ]
+    found = calls({"model_type": "gemma3_text"}, speculative=proposer, decode_steps=2, drafts=drafts)
+    assert found == [layers, layers, 0, 0]

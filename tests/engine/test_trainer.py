@@ -194,7 +194,7 @@ def test_the_dry_run_covers_every_program_and_counts_no_pool(llama, caplog):
     sizes = {"vocab_size": 49152, "num_hidden_layers": 1, "max_position_embeddings": 2048}
     options = {"max_num_seqs": 1, "max_num_batched_tokens": 2048, "kv_cache_memory_bytes": 2**29, "page_size": 64}
     with caplog.at_level(logging.INFO, "transom"):
-        llm = llama.llm(config=llama.reference.config.to_dict() | sizes, load_format="dummy", **options)
+        llm = llama.llm(config=llama.reference.config.to_dict() | sizes, load_format="dummy", decode_steps=2, **options)
     assert ["0.50 GiB of KV cache" in record.message for record in caplog.records if record.name == "transom"] == [True]
     runner = llm._runner
     kept, workspace = programs.working_bytes(runner.modules, runner._config, runner._devices, llm._limits)
