@@ -1,10 +1,13 @@
 """`harness` is imported inside the fixtures, since importing it skips whatever needs the serve extra."""
 
+from unittest import mock
+
 import jax
 import numpy as np
 import pytest
 
 import transom
+from transom.engine import limits
 
 
 @pytest.fixture(scope="session")
@@ -18,7 +21,9 @@ def checkpoint(tmp_path_factory):
 def llm(checkpoint):
     from tests.engine.server.harness import OPTIONS
 
-    with transom.LLM(checkpoint, **OPTIONS) as llm:
+    with mock.patch.dict(limits._DECODE_STEPS, gpu=1):  # So that a `Gate` counts tokens.
+        llm = transom.LLM(checkpoint, **OPTIONS)
+    with llm:
         yield llm
 
 

@@ -144,7 +144,8 @@ def server_process(model, log, key=None, **options):
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
     command = [sys.executable, "-m", "transom", "serve", f"--model={model}", f"--served-model-name={MODEL}", "--port=0"]
     env = {name: value for name, value in os.environ.items() if name != "TRANSOM_API_KEY"}
-    env |= {"PYTHONPATH": str(Path(__file__).parents[3] / "src"), "JAX_PLATFORMS": "cpu"}
+    paths = filter(None, [str(Path(__file__).parents[3] / "src"), env.get("PYTHONPATH")])
+    env |= {"PYTHONPATH": os.pathsep.join(paths), "JAX_PLATFORMS": "cpu"}
     env |= {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.1"} | ({"TRANSOM_API_KEY": key} if key else {})
     with log.open("w") as stderr, subprocess.Popen([*command, *flags], env=env, stderr=stderr) as process:
         try:
