@@ -134,7 +134,7 @@ def generate(
             attention=plan, processed=is_processed(logprobs_mode), taps=tuple(proposer.taps) if proposer else ()
         ),
         max_new_tokens=max_new_tokens,
-        stop_ids=tuple(sorted(stop_ids if ignore_eos else stop_ids | _eos_ids(model.side_files))),
+        stop_ids=tuple(sorted(stop_ids if ignore_eos else stop_ids | _eos_ids(model._side_files))),
     )
 
 

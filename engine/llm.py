@@ -125,7 +125,7 @@ class LLM:
             mesh=mesh,
         )
         self._devices = devices = source.devices
-        self._files, self._reader = source.model.side_files, model_source.WeightReader(devices.describe(source.model))
+        self._files, self._reader = source.model._side_files, model_source.WeightReader(devices.describe(source.model))
         text_codec = generation_config.open_tokenizer(self._files)
         eos_ids = generation_config.eos_token_ids(self._files, text_codec)
         with jax.set_mesh(None), jax.default_device(devices.local):

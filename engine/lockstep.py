@@ -21,7 +21,7 @@ def check_same_engine(devices: Devices, modules: Modules, *settings: object) -> 
     model, proposer = modules
     leaves = [(name, leaf.shape, str(leaf.dtype)) for name, leaf in parameters(modules).items()]
     drafts = proposer and (type(proposer).__name__, proposer.parents)
-    if not _agree(devices, [model.side_files.get(CONFIG), leaves, drafts, settings]):
+    if not _agree(devices, [model._side_files.get(CONFIG), leaves, drafts, settings]):
         raise ValueError("every process must create its LLM with the same model and options")
 
 

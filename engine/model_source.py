@@ -70,7 +70,7 @@ def open_model(
         files = read_side_files(tokenizer)
         if files.get("tokenizer.json") is None:
             raise FileNotFoundError(f"{tokenizer} has no tokenizer.json")
-        source.model.side_files = source.model.side_files.with_tokenizer_of(files)
+        source.model._side_files = source.model._side_files.with_tokenizer_of(files)
     return source
 
 

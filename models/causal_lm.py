@@ -25,7 +25,7 @@ class CausalLM(nnx.Module):
 
     vocab_size: int
     max_len: int
-    side_files = SideFiles()
+    _side_files = SideFiles()
     _tensor_names = TensorNames()
 
     @abc.abstractmethod

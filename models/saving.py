@@ -32,7 +32,7 @@ def save(model: CausalLM, path: str | os.PathLike[str], *, overwrite: bool = Fal
     if not all(getattr(x, "is_fully_addressable", True) for x in arrays.values()):
         raise ValueError("the model spans several processes: save nnx.state(model) with orbax, which load also reads")
     if isinstance(model, Decoder):
-        described = parameters(in_fp8(build_model(model.side_files, model.dtype), held_in_fp8(model)))
+        described = parameters(in_fp8(build_model(model._side_files, model.dtype), held_in_fp8(model)))
         check_shapes("the model", *({name: x.shape for name, x in leaves.items()} for leaves in (described, arrays)))
     files = _with_true_dtype(model)
 
@@ -88,10 +88,10 @@ def saved_tree(folder: Path) -> Path:
 
 
 def _with_true_dtype(model: CausalLM) -> SideFiles:
-    config = model.side_files.json(CONFIG)
+    config = model._side_files.json(CONFIG)
     corrected = config | {key: dtype_of(model).name for key in ("dtype", "torch_dtype") if key in config}
     corrected.pop("quantization_config", None)
-    return model.side_files.updated({} if corrected == config else {CONFIG: json.dumps(corrected, indent=2).encode()})
+    return model._side_files.updated({} if corrected == config else {CONFIG: json.dumps(corrected, indent=2).encode()})
 
 
 def _flush(path: Path) -> None:

@@ -76,7 +76,7 @@ class DraftModel(Proposer):
 
 def _check_vocabulary(name: object, draft: CausalLM, target: CausalLM) -> None:
     """Models with the same tokens may pad their vocabularies differently."""
-    files = draft.side_files, target.side_files
+    files = draft._side_files, target._side_files
     tokenizers = {each.get("tokenizer.json") for each in files}
     if None in tokenizers:
         check_fit(name, "vocabulary", draft.vocab_size, target.vocab_size)

@@ -107,7 +107,7 @@ def _own_pieces(name: str, leaf: Any, parts: list[Part], shapes: Shapes) -> list
 
 
 def _foreign_layout(where: object, model: Any, shapes: Shapes) -> Callable[[Part], Piece]:
-    config = Config(model.side_files.json(CONFIG))
+    config = Config(model._side_files.json(CONFIG))
     family = str(config.get("model_type", type(model).__name__)).removesuffix("_text").removesuffix("_unified")
 
     def check_family(project: str, families: tuple[str, ...]) -> None:

@@ -40,8 +40,8 @@ def test_round_trip_keeps_weights_and_side_files(gemma, tmp_path, dtype):
     transom.save(model, tmp_path / "new" / "saved")
     again = transom.load(tmp_path / "new" / "saved", dtype=dtype)
     assert_same_weights(again, model)
-    assert again.side_files.json("config.json") == model.side_files.json("config.json") | {"dtype": dtype}
-    assert again.side_files.json("tokenizer_config.json") == {"eos_token": "é"}
+    assert again._side_files.json("config.json") == model._side_files.json("config.json") | {"dtype": dtype}
+    assert again._side_files.json("tokenizer_config.json") == {"eos_token": "é"}
 
 
 def test_format_version_1_still_opens():
@@ -130,7 +130,7 @@ sys.exit(main(["convert", "saved", "saved", "--overwrite", "--load-format", "dum
 """
     larger = saved.parent / "larger"
     larger.mkdir()
-    (larger / "config.json").write_text(json.dumps(model.side_files.json("config.json") | {"vocab_size": 400_000}))
+    (larger / "config.json").write_text(json.dumps(model._side_files.json("config.json") | {"vocab_size": 400_000}))
     done = python("-c", script, larger, cwd=saved.parent)
     assert (done.returncode, done.stderr) == (130, "")
     assert_same_weights(transom.load(saved, dtype="float32"), model)

@@ -101,7 +101,7 @@ def test_a_draft_of_another_shape_drafts_its_own_greedy_answer_within_the_budget
 @pytest.mark.parametrize("size", [250, 260])
 def test_a_draft_may_pad_the_same_tokens_differently(llama, size):
     model = transom.load(llama.folder, dtype="float32")
-    model.side_files = model.side_files.updated({"tokenizer.json": b"{}"})
+    model._side_files = model._side_files.updated({"tokenizer.json": b"{}"})
     draft, ids = jax.tree.map(lambda x: x, model), np.arange(size) % model.vocab_size
     draft.embed_tokens.weight = nnx.Param(model.embed_tokens.weight[ids])
     draft.lm_head.weight, draft.vocab_size = nnx.Param(model.lm_head.weight[:, ids]), size
