@@ -24,6 +24,7 @@ import jax
 import pytest
 from hypothesis import settings
 
+from tests.processes import child_env
 from transom.pallas_kernels import dispatch
 
 jax.config.update("jax_num_cpu_devices", 4)
@@ -89,10 +90,7 @@ def python():
     """Runs Python in a new process that imports this checkout."""
 
     def run(*args, env=None, path=(), timeout=300, **options):
-        paths = os.pathsep.join([*map(str, path), str(Path(__file__).parents[1] / "src")])
-        env = {**os.environ, "PYTHONPATH": paths, "JAX_PLATFORMS": "cpu", **(env or {})}
-        env = {name: str(value) for name, value in env.items() if value is not None}
-        command = [sys.executable, *map(str, args)]
+        command, env = [sys.executable, *map(str, args)], child_env(env or {}, path)
         return subprocess.run(command, env=env, capture_output=True, text=True, timeout=timeout, **options)
 
     return run

@@ -4,13 +4,11 @@ import contextlib
 import dataclasses
 import http.client
 import json
-import os
 import re
 import subprocess
 import sys
 import threading
 import time
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -22,6 +20,7 @@ pytest.importorskip("uvicorn", reason="it needs the serve extra")
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.engine.sentencepiece_like import tokenizer_json
+from tests.processes import child_env
 from transom.engine.server import run
 from transom.engine.server.settings import Settings
 
@@ -143,10 +142,7 @@ def server_process(model, log, key=None, **options):
     """`transom serve`, on a port of its own choice. Its standard error goes to the file `log`."""
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
     command = [sys.executable, "-m", "transom", "serve", f"--model={model}", f"--served-model-name={MODEL}", "--port=0"]
-    env = {name: value for name, value in os.environ.items() if name != "TRANSOM_API_KEY"}
-    paths = filter(None, [str(Path(__file__).parents[3] / "src"), env.get("PYTHONPATH")])
-    env |= {"PYTHONPATH": os.pathsep.join(paths), "JAX_PLATFORMS": "cpu"}
-    env |= {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.1"} | ({"TRANSOM_API_KEY": key} if key else {})
+    env = child_env({"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": 0.1, "TRANSOM_API_KEY": key or None})
     with log.open("w") as stderr, subprocess.Popen([*command, *flags], env=env, stderr=stderr) as process:
         try:
             wait_for(lambda: process.poll() is not None or "/v1\n" in log.read_text(), 10 * _PATIENCE)
