@@ -37,7 +37,7 @@ class Limits:
     max_num_seqs: int
     max_num_batched_tokens: int
     num_pages: int
-    decode_steps: int  # In one call, when nothing waits.
+    decode_steps: int  # In one call, where the scheduler finds several worth it.
     rounds: Rounds | None = None
 
     @property
