@@ -21,7 +21,7 @@ SIZES = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 64, "num_hidd
 SIZES |= {"num_attention_heads": 3, "num_key_value_heads": 1, "sliding_window": 40, "sliding_window_pattern": 2}
 KERNELS = ("mosaic_attention", "mosaic_write", "xla_attention", "mosaic_grouped_matmul")
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
-pytestmark = pytest.mark.skipif(not has_mosaic(), reason="the Mosaic kernels need a newer JAX")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not has_mosaic(), reason="the Mosaic kernels need a newer JAX")]
 
 
 @pytest.fixture
@@ -105,7 +105,6 @@ def test_a_split_step_uses_them(calls, devices, decode_steps):
     assert calls(fields, devices=devices, decode_steps=decode_steps) == [3, 3, 0, 6]
 
 
-@pytest.mark.slow
 def test_generate_uses_them_on_a_mesh_with_a_data_axis(tmp_path, monkeypatch):
     mesh = jax.make_mesh((2, 2), ("data", "model"), devices=jax.devices("cpu"))
     config = SIZES | EXPERTS | {"model_type": "gpt_oss", "num_hidden_layers": 1}

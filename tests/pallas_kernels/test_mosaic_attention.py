@@ -38,6 +38,7 @@ def test_lowers_in_64_bit_mode(kernel):
         assert "mosaic_gpu" in kernel(keywords).trace(*arrays).lower(lowering_platforms=("cuda",)).as_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_interpreted_matches_the_oracle(kernel, name):
     """The interpreter refuses a page id outside the pool, so this also shows that no dead page is loaded."""
