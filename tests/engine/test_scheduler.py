@@ -123,7 +123,7 @@ def test_prompts_share_steps_with_decoding_under_the_budget():
     assert sizes[:6] == [[2], [1, 7], [1, 7], [1, 6], [1, 1], [1]]
 
 
-def test_a_call_runs_several_steps_only_when_nothing_waits():
+def test_a_small_batch_takes_several_steps_only_when_nothing_waits():
     engine = FakeEngine(steps=8, slots=1, pages=99)
     for prompt in ([1, 2], [3, 4]):
         engine.submit(prompt, fixed(19))
