@@ -26,7 +26,7 @@ class WorkItem(NamedTuple):
 class Schedule(NamedTuple):
     """The work items of one call, and where each token's partial results are."""
 
-    items: WorkItem  # In launch order, which keeps a block's splits in order. Spare items have no queries.
+    items: WorkItem  # In launch order. Spare items have no queries.
     rows: jax.Array  # [tokens]: the first slot of each token's block, times the block size, plus its offset there.
     num_splits: jax.Array  # [tokens]: how many splits each token's block has.
 
@@ -66,7 +66,7 @@ def plan_schedule(
         cost = jnp.where(split < total, -(-num_tiles // total), 0)
         block = block._replace(size=queries, start=first_key(split), stop=first_key(split + 1))
         items = WorkItem(block, split, total, slot)
-    if num_blocks > 1:  # A GPU starts thread blocks in order, so the short ones fill the gaps at the end.
+    if num_blocks > 1:  # A GPU mostly starts thread blocks in order, so the short ones fill the gaps at the end.
         order = jnp.argsort(-cost, stable=True)
         items = jax.tree.map(lambda field: field[order], items)
     token = jnp.arange(len(operands.q), dtype=jnp.int32)

@@ -16,17 +16,26 @@ from transom.pallas_kernels.mosaic.layouts import Layout, Ref
 _Value: TypeAlias = "ir.Value[Any]"
 
 
-def inline_ptx(code: str, ref: Ref, number: jax.Array) -> None:
-    """Runs `code` in each thread of the warpgroup, between two barriers. $0 is `ref`'s address, and $1 is `number`."""
+def inline_ptx(code: str, ref: Ref, number: jax.Array) -> jax.Array:
+    """Runs `code` in each thread of the warpgroup, and returns the int32 that all leave in the register `result`.
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), plgpu.Layout.WG_SPLAT))
-    def run(_: object, memref: _Value, scalar: mgpu.FragmentedArray) -> None:
-        operands = [mgpu.utils.memref_ptr(memref), scalar.registers.item()]
-        mgpu.warpgroup_barrier()
-        llvm.inline_asm(ir.Type.parse("!llvm.void"), operands, f"{{{code}}}", "l,r,~{memory}", has_side_effects=True)
-        mgpu.warpgroup_barrier()
+    The code finds `ref`'s address in the register `address`, and the int32 `number` in `number`.
+    """
+    splat = plgpu.Layout.WG_SPLAT
 
-    run(ref, number)
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), splat), return_type=plgpu.ShapeDtypeStruct((), np.int32, splat))
+    def run(_: object, memref: _Value, scalar: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        named = ".reg .u64 address; .reg .u32 number, result; mov.u64 address, $1; mov.u32 number, $2;"
+        result: Any = llvm.inline_asm(
+            ir.IntegerType.get_signless(32),
+            [mgpu.utils.memref_ptr(memref), scalar.registers.item()],
+            f"{{{named} {code} mov.u32 $0, result;}}",
+            "=r,l,r,~{memory}",
+            has_side_effects=True,
+        )
+        return mgpu.FragmentedArray.splat(result, (), is_signed=True)
+
+    return run(ref, number)
 
 
 def ptx_function(

@@ -4,7 +4,9 @@ from unittest import mock
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
+from jax.experimental import io_callback
 
 from transom.pallas_kernels.target import has_mosaic
 
@@ -13,7 +15,7 @@ if not has_mosaic():
 
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from transom.pallas_kernels.attention.sm90 import mma_ptx
+from transom.pallas_kernels.attention.sm90 import mma_ptx, split_kv
 
 
 def _by_warp(tile):
@@ -30,6 +32,30 @@ _WARP_MATMULS = {
 }
 
 
+class _Counters:
+    """Stands in for the atomic counters of split-KV, on the host. A counter is known by its indices."""
+
+    def __init__(self):
+        self.arrivals = {}
+
+    def open_counter(self, counter):
+        def on_host(*place):
+            self.arrivals.setdefault(tuple(map(int, place)), 0)
+
+        io_callback(on_host, None, *jax.tree.leaves(counter.transforms))
+
+    def arrive(self, counter, num_splits):
+        def on_host(num_splits, *place):
+            key = tuple(map(int, place))
+            self.arrivals[key] += 1
+            return np.bool_(self.arrivals[key] == num_splits and self.arrivals.pop(key))
+
+        return io_callback(on_host, jax.ShapeDtypeStruct((), bool), num_splits, *jax.tree.leaves(counter.transforms))
+
+
+_COUNTERS = _Counters()  # One for all calls, since a kernel is traced only once.
+
+
 def interpret(attend, *arrays):
     """Calls `attend` with its kernels interpreted on the CPU, and fails on a data race."""
     if jax.__version_info__ < (0, 12):
@@ -37,12 +63,14 @@ def interpret(attend, *arrays):
     # The interpreter only prints a race, and keeps its verdict in a private module.
     from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 
-    # It runs thread blocks in order, so it can do without the flags on which they wait for each other.
+    counters = mock.patch.multiple(split_kv, open_counter=_COUNTERS.open_counter, arrive=_COUNTERS.arrive)
+    _COUNTERS.arrivals.clear()
     params = plgpu.InterpretGPUParams(detect_races=True, inline_mgpu="ignore")
     mma = mock.patch.object(plgpu, "mma", lambda acc, a, b: acc + jnp.dot(a, b, preferred_element_type=acc.dtype))
-    with plgpu.force_gpu_interpret_mode(params), mock.patch.multiple(mma_ptx, **_WARP_MATMULS), mma:
+    with plgpu.force_gpu_interpret_mode(params), mock.patch.multiple(mma_ptx, **_WARP_MATMULS), mma, counters:
         result = jax.block_until_ready(attend(*arrays))
     assert not gpu_callbacks.get_races().races_found
+    assert not _COUNTERS.arrivals, "a counter outlived its kernel"
     return result
 
 

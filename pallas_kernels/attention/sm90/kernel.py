@@ -153,6 +153,8 @@ def _kernel(
         queries = _fetch_queries(refs, memory, item, head, warpgroup)  # First, or they would queue behind the tiles.
         if not producers:
             fill_pipeline([k, v])
+        if tiles.splits > 1:
+            workspace.prepare(item, (head, warpgroup))
         rows, *swizzled_q = (view.at[warpgroup] for view in memory.rows)
         plgpu.barrier_wait(memory.q_barriers.at[warpgroup])
         if memory.warp_results is not None:
@@ -162,15 +164,17 @@ def _kernel(
             lse = softmax.run(k, v, rows, swizzled_q[0], item.split, warpgroup)
         plgpu.commit_smem()
         store_untiled(workspace.lses.at[head, warpgroup, item.slot], lse)
+        num_results = queries.size
         if tiles.splits > 1:
             likely_splits = -(-tiles.splits * refs.tokens_per_warpgroup * tiles.warpgroups // refs.q.shape[0])
 
-            @pl.when(item.num_splits > 1)
-            def _merge_splits() -> None:
-                workspace.merge(rows, item, (head, warpgroup), queries.size * refs.group, likely_splits)
+            def merge_splits() -> jax.Array:
+                is_last = workspace.merge(rows, item, (head, warpgroup), queries.size * refs.group, likely_splits)
+                return jnp.where(is_last, queries.size, 0)  # The others do not hold the merged result.
 
-        # Only a block's last split holds the merged result.
-        @pl.loop(0, jnp.where(item.split == item.num_splits - 1, queries.size, 0))
+            num_results = lax.cond(item.num_splits > 1, merge_splits, lambda: queries.size)
+
+        @pl.loop(0, num_results)
         def _store_token(offset: jax.Array) -> None:
             source = rows.at[pl.ds(offset * refs.group, refs.group)]
             plgpu.copy_smem_to_gmem(source, out_ref.at[queries.token + offset, head])

@@ -1,10 +1,10 @@
 """The split-KV merge, by which the thread blocks that share a query block's keys combine their results in the kernel.
 
-Each split stores its partial result in global memory and raises a flag. The last split waits for the flags, lowers
-them and merges. It waits only for thread blocks that the GPU has started before it, so it cannot starve them.
+Each split stores its partial result in global memory and adds one to its block's counter. Whichever split arrives last
+merges, always in the order of the slots. No thread block waits for another, so they may run in any order.
 
-Clearing the flags beforehand would cost a launch, so they start as whatever the memory held. A raised
-flag is a 64-bit mark that depends on its address, and no mark outlives the kernel.
+Zeroing the counters beforehand would cost a launch in every layer, so the first split to start does that. It knows a
+counter that is in use by a tag in its upper 56 bits, which follows from its address. No tag outlives the kernel.
 """
 
 from collections.abc import Callable
@@ -25,22 +25,38 @@ from transom.pallas_kernels.mosaic.ptx import inline_ptx
 
 _IN_FLIGHT = 2**14  # Elements that a warpgroup loads at once.
 
-# $0 is the address of a flag. Thread `n` of the warpgroup looks after the `n`th from there, if `n` < $1.
-_FLAG = """
-    .reg .pred idle, lowered; .reg .u32 thread; .reg .u64 flag, mark, seen;
-    mov.u32 thread, %tid.x; and.b32 thread, thread, 127; setp.ge.u32 idle, thread, $1;
-    mad.wide.u32 flag, thread, 8, $0; mad.lo.u64 mark, flag, 0x9E3779B97F4A7C15, 0x7F4A7C15F39CC061;
+# The warpgroup's first thread looks after the counter, whose address is in the register `address`.
+_FIRST_THREAD = """
+    .reg .pred idle, is_last, untagged; .reg .u32 thread, barrier, arrived; .reg .u64 tag, seen, difference;
+    mov.u32 thread, %tid.x; and.b32 arrived, thread, 127; setp.ne.u32 idle, arrived, 0;
 """
-_RAISE = _FLAG + "@!idle st.release.gpu.u64 [flag], mark;"
-_AWAIT = (
-    _FLAG
-    + """
-    @idle bra done;
-    again: ld.acquire.gpu.u64 seen, [flag]; setp.ne.u64 lowered, seen, mark; @lowered bra again;
-    st.relaxed.gpu.u64 [flag], 0;
-    done:
+# If the swap fails, another split has set the tag since the load.
+_OPEN = """
+    mad.lo.u64 tag, address, 0x9E3779B97F4A7C15, 0x7F4A7C15F39CC061; and.b64 tag, tag, 0xFFFFFFFFFFFFFF00;
+    mov.u64 seen, tag; @!idle ld.relaxed.gpu.u64 seen, [address];
+    xor.b64 difference, seen, tag; setp.gt.u64 untagged, difference, 255;
+    @untagged atom.relaxed.gpu.cas.b64 seen, [address], seen, tag;
+    mov.u32 result, 0;
 """
-)
+# The first barrier puts all the warpgroup's stores before the release. Mosaic gives warpgroup n the barrier n + 1.
+_ARRIVE = """
+    shr.u32 barrier, thread, 7; add.u32 barrier, barrier, 1; barrier.sync barrier, 128;
+    mov.u64 seen, 0; @!idle atom.acq_rel.gpu.add.u64 seen, [address], 1;
+    cvt.u32.u64 arrived, seen; and.b32 arrived, arrived, 255; add.u32 arrived, arrived, 1;
+    setp.eq.and.u32 is_last, arrived, number, !idle;
+    @is_last st.relaxed.gpu.u64 [address], 0;
+    barrier.red.popc.u32 result, barrier, 128, is_last;
+"""
+
+
+def open_counter(counter: Ref) -> None:
+    """Sets a counter to zero, unless another split has done so. Each must call this before `arrive`."""
+    inline_ptx(_FIRST_THREAD + _OPEN, counter, jnp.int32(0))
+
+
+def arrive(counter: Ref, num_splits: jax.Array) -> jax.Array:
+    """Publishes the warpgroup's stores, and returns whether it is the last to do so. That one sees all the others'."""
+    return inline_ptx(_FIRST_THREAD + _ARRIVE, counter, num_splits) > 0
 
 
 class Workspace(NamedTuple):
@@ -48,7 +64,7 @@ class Workspace(NamedTuple):
 
     lses: Ref  # [..., height]: log-sum-exps in base 2.
     outs: Ref  # [..., rows, width], or None if no block is ever split.
-    flags: Ref  # [..., 2] uint32, which is one 64-bit flag. None likewise.
+    counters: Ref  # [..., 2] uint32, which is one 64-bit counter, in a block's first slot. None likewise.
 
     @classmethod
     def request(
@@ -62,10 +78,14 @@ class Workspace(NamedTuple):
         outs = jax.ShapeDtypeStruct((*shape, max(pl.next_power_of_2(rows), 4), width), dtype)
         return cls(lses, outs, jax.ShapeDtypeStruct((*shape, 2), jnp.uint32))
 
+    def prepare(self, item: WorkItem, place: tuple[Index, Index]) -> None:
+        """Readies the counter for `merge`. It waits for global memory, so call it while the first tiles arrive."""
+        pl.when(item.num_splits > 1)(lambda: open_counter(self.counters.at[*place, item.slot - item.split]))
+
     def merge(
         self, rows: Ref, item: WorkItem, place: tuple[Index, Index], live_rows: jax.Array, likely_splits: int
-    ) -> None:
-        """Publishes this split's result, and in a block's last split, replaces it by the merged result.
+    ) -> jax.Array:
+        """Publishes this split's result, and returns whether it came last. If so, `rows` get the merged result.
 
         Args:
             rows: This split's result, in shared memory.
@@ -74,13 +94,12 @@ class Workspace(NamedTuple):
             live_rows: How many of `rows` belong to queries.
             likely_splits: How many splits a block is expected to have, which sets how far the merge is unrolled.
         """
-        lses, outs, flags = (array.at[place] for array in self)
+        lses, outs, counters = (array.at[place] for array in self)
         height, width = outs.shape[1:]
         chunk_rows = min(height, 16)
         layout = layouts.result_layout(chunk_rows, width)
         unroll = min(max(likely_splits, 2), _IN_FLIGHT // (chunk_rows * width), 16)
         first_slot = item.slot - item.split
-        is_last = item.split == item.num_splits - 1
 
         def for_each_chunk(work: Callable[[Slice], None]) -> None:
             num_chunks = lax.div(live_rows + chunk_rows - 1, chunk_rows)
@@ -94,13 +113,14 @@ class Workspace(NamedTuple):
             layouts.store_rows(rows.at[chunk], merged)
 
         for_each_chunk(publish)
-        pl.when(~is_last)(lambda: inline_ptx(_RAISE, flags.at[item.slot], jnp.int32(1)))
+        is_last = arrive(counters.at[first_slot], item.num_splits)
 
         @pl.when(is_last)
         def _merge_all() -> None:
-            inline_ptx(_AWAIT, flags.at[first_slot], item.split)
             for_each_chunk(collect)
             plgpu.commit_smem()
+
+        return is_last
 
 
 def merge_states(outs: Ref, lses: Ref, first: Index, count: Index, unroll: int, layout: Layout) -> Result:

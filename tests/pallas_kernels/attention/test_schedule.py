@@ -32,7 +32,7 @@ def test_splits_cover_each_span_once_in_order_and_none_is_long(window, lens):
     items = live_items(lens, window)
     block = items.block
     for seq, length in enumerate(lens):
-        own = np.flatnonzero(block.seq == seq)  # In the order of launch, on which the merge relies.
+        own = np.flatnonzero(block.seq == seq)
         assert items.split[own].tolist() == list(range(items.num_splits[own[0]]))
         assert (np.diff(items.slot[own]) == 1).all()
         assert [*block.start[own], length] == [max(length - (window or length), 0), *block.stop[own]]

@@ -12,6 +12,8 @@ from tests.pallas_kernels.attention.cases import CASES, FP8, Case
 from tests.support.mosaic import EXECUTE, interpret
 from transom.pallas_kernels import ScaledPages, paged_attention
 from transom.pallas_kernels.attention import api
+from transom.pallas_kernels.attention.schedule import plan_schedule
+from transom.pallas_kernels.attention.sm90 import kernel as sm90
 from transom.pallas_kernels.attention.tiles import mosaic_tiles
 from transom.pallas_kernels.target import Target
 
@@ -54,6 +56,27 @@ def test_each_call_uses_its_own_number_of_splits(kernel, execute):
     arrays, keywords, expected = case.build()
     for splits in (2, 5, 3, 4, 1):
         case.check(execute(kernel(keywords, size=64, stages=2, splits=splits), *arrays), expected)
+
+
+@pytest.mark.parametrize("execute", EXECUTE)
+@pytest.mark.parametrize(("q_lens", "warpgroups"), [(None, 1), ((20, 3), 2)])
+def test_the_splits_may_run_in_any_order(kernel, execute, monkeypatch, q_lens, warpgroups):
+    def backwards(*args):
+        schedule = plan_schedule(*args)
+        return schedule._replace(items=jax.tree.map(jnp.flip, schedule.items))
+
+    if execute is interpret and warpgroups > 1:
+        pytest.skip("the race detector does not know that the counter orders these thread blocks")
+    case = Case((300, 130), q_lens, kv_heads=1)
+    arrays, keywords, expected = case.build()
+    settings = {"size": 64, "stages": 2, "splits": 6, "warpgroups": warpgroups}
+    in_order = execute(kernel(keywords, **settings), *arrays)
+    monkeypatch.setattr(sm90, "plan_schedule", backwards)
+    untraced = functools.partial(sm90.mosaic_attention.__wrapped__)
+    monkeypatch.setattr(sm90, "mosaic_attention", jax.jit(untraced, static_argnames=("options", "tiles")))
+    result = execute(kernel(keywords, **settings), *arrays)
+    case.check(result, expected)
+    np.testing.assert_array_equal(result[0], in_order[0])
 
 
 @pytest.mark.parametrize("execute", EXECUTE)
