@@ -22,8 +22,9 @@ def inline_ptx(code: str, ref: Ref, number: jax.Array) -> jax.Array:
     The code finds `ref`'s address in the register `address`, and the int32 `number` in `number`.
     """
     splat = plgpu.Layout.WG_SPLAT
+    return_type = plgpu.ShapeDtypeStruct((), np.dtype(np.int32), splat)
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), splat), return_type=plgpu.ShapeDtypeStruct((), np.int32, splat))
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), splat), return_type=return_type)
     def run(_: object, memref: _Value, scalar: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
         named = ".reg .u64 address; .reg .u32 number, result; mov.u64 address, $1; mov.u32 number, $2;"
         result: Any = llvm.inline_asm(

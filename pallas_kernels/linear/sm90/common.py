@@ -1,13 +1,14 @@
 """What the fused linear kernels share: their operands, the steps of the RMS norm, and the sum across a cluster."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from transom.pallas_kernels.linear.sm90.tiles import ProjectionTiles
@@ -45,6 +46,15 @@ def apply_gain(x: jax.Array, gain_ref: Ref, columns: Slice, offset: float, layou
 def round_to(x: jax.Array, dtype: np.dtype) -> jax.Array:
     """Rounds float32 values to the precision of `dtype`, as an unfused norm does to its result."""
     return x.astype(dtype).astype(jnp.float32)
+
+
+def prefetch(weight_tiles: Callable[[jax.Array], list[Ref]], steps: int) -> None:
+    """Starts to bring the first steps' weights into L2, which keeps memory busy while the previous kernel ends."""
+
+    @pl.loop(0, steps)
+    def _prefetch_step(step: jax.Array) -> None:
+        for tile in weight_tiles(step):
+            plgpu.async_prefetch(tile)
 
 
 def cluster_rank(tiles: ProjectionTiles) -> Index:

@@ -12,6 +12,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from transom.pallas_kernels.formats import FP8, SCALE_DTYPE, scales_for, to_stored
 from transom.pallas_kernels.linear.sm90.common import apply_gain, norm_factors, round_to
+from transom.pallas_kernels.mosaic.launch import await_inputs
 from transom.pallas_kernels.mosaic.layouts import Ref, column_layout, load_columns, scale_rows, store_untiled
 
 
@@ -23,6 +24,7 @@ def mosaic_norm_quant(
     layout = column_layout(x.shape[1], widest=8)
 
     def kernel(x_ref: Ref, gain_ref: Ref, values_ref: Ref, scales_ref: Ref) -> None:
+        await_inputs()
         token = pl.ds(lax.axis_index("token"), 1)
         row = load_columns(x_ref.at[token], slice(None), layout)
         if gain_ref is not None:

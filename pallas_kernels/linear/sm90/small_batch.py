@@ -20,7 +20,8 @@ from transom.pallas_kernels.linear.sm90 import common
 from transom.pallas_kernels.linear.sm90.common import ProjectionRefs
 from transom.pallas_kernels.linear.sm90.tiles import SQUARES_WIDTH, ProjectionPlan, batch_buffers
 from transom.pallas_kernels.mosaic.hardware import WGMMA_ROWS
-from transom.pallas_kernels.mosaic.layouts import Index, Ref, broadcast, iota, load_untiled, scale_rows, swizzled
+from transom.pallas_kernels.mosaic.launch import await_inputs
+from transom.pallas_kernels.mosaic.layouts import Index, Ref, Slice, broadcast, iota, load_untiled, scale_rows, swizzled
 
 _LAYOUT = plgpu.Layout.WGMMA
 _Sums = tuple[list[jax.Array], jax.Array | None]  # The product for each part, and with a norm, the sums of squares.
@@ -72,12 +73,17 @@ def batch_kernel(refs: ProjectionRefs, out: Ref, memory: _Memory, *, plan: Proje
     starts = [part * out.shape[1] + first_column for part in range(plan.parts)]
     strips = [pl.ds(start + rank * strip_width, strip_width) for start in starts]
 
+    def inputs_of(step: jax.Array) -> Slice:
+        return pl.ds(rank * own_inputs + step * tiles.depth, tiles.depth)
+
+    def weight_tiles(step: jax.Array) -> list[Ref]:
+        return [refs.weight.at[inputs_of(step), pl.ds(start, tiles.columns)] for start in starts]
+
     def fetch(step: jax.Array) -> None:
         stage = lax.rem(step, tiles.stages)
-        inputs = pl.ds(rank * own_inputs + step * tiles.depth, tiles.depth)
+        inputs = inputs_of(step)
         filled = memory.filled.at[stage]
-        for part, start in enumerate(starts):
-            source = refs.weight.at[inputs, pl.ds(start, tiles.columns)]
+        for part, source in enumerate(weight_tiles(step)):
             plgpu.copy_gmem_to_smem(source, memory.weights.at[stage, part], filled)
         plgpu.copy_gmem_to_smem(refs.x.at[:, inputs], memory.tokens.at[stage, :num_tokens], filled)
         if refs.gain is not None:
@@ -89,7 +95,7 @@ def batch_kernel(refs: ProjectionRefs, out: Ref, memory: _Memory, *, plan: Proje
         tokens = memory.tokens.at[stage]
         if gram is not None:
             plgpu.wgmma(gram, tokens, tokens.transpose((1, 0)))
-            tokens = plgpu.load(tokens, layout=_LAYOUT) * _load_into_every_row(memory.gains.at[stage])
+            tokens = _with_gain(plgpu.load(tokens, layout=_LAYOUT), memory.gains.at[stage], plan.offset)
         for part, accumulator in enumerate(accumulators):
             plgpu.wgmma(accumulator, tokens, memory.weights.at[stage, part])
         if gram is not None:
@@ -101,6 +107,8 @@ def batch_kernel(refs: ProjectionRefs, out: Ref, memory: _Memory, *, plan: Proje
         pl.loop(0, steps)(functools.partial(multiply, accumulators, gram))
         return [each[...] for each in accumulators], None if gram is None else _diagonal(gram[...])
 
+    common.prefetch(weight_tiles, tiles.stages)
+    await_inputs()
     pl.loop(0, tiles.stages)(fetch)
     if refs.residual is not None:
         plgpu.copy_gmem_to_smem(refs.residual.at[:, strips[0]], memory.result.at[:num_tokens], memory.residual_loaded)
@@ -127,6 +135,13 @@ def batch_kernel(refs: ProjectionRefs, out: Ref, memory: _Memory, *, plan: Proje
 def _load_into_every_row(ref: Ref) -> jax.Array:
     vector = load_untiled(ref, _LAYOUT.reduce(0))
     return broadcast(vector, 1, (WGMMA_ROWS, len(vector)), _LAYOUT)
+
+
+def _with_gain(tokens: jax.Array, gains_ref: Ref, offset: float) -> jax.Array:
+    gains = _load_into_every_row(gains_ref)
+    if not offset:
+        return tokens * gains
+    return (tokens.astype(jnp.float32) * (gains.astype(jnp.float32) + offset)).astype(tokens.dtype)
 
 
 def _diagonal(square: jax.Array) -> jax.Array:
