@@ -77,6 +77,7 @@ def grouped_matmul(tiles: jax.Array, matrices: jax.Array, grouping: Grouping, ta
     """Multiplies `[tiles, rows, in]` by `[groups, in, out]`, into float32. Tiles that are not in use may hold anything.
 
     In FP8 the matrices are `[groups, out, in]`, as for `fp8_matmul`. Otherwise it has a reverse-mode gradient.
+    With operands of up to 16 bits, the result may have been rounded to 16.
     """
     return _multiply(target, tiles, matrices, grouping)
 
@@ -118,8 +119,11 @@ def _sm90_obstacle(problem: GroupedProblem, target: Target) -> str | None:
 
 
 def _sm90(tiles: jax.Array, matrices: jax.Array, grouping: Grouping, target: Target) -> jax.Array:
-    from transom.pallas_kernels.moe.sm90 import mosaic_grouped_matmul  # JAX 0.10 cannot import it.
+    from transom.pallas_kernels.moe.sm90 import mosaic_grouped_matmul  # JAX 0.10 cannot import these.
+    from transom.pallas_kernels.moe.sm90_prefill import mosaic_prefill_matmul
 
+    if tiles.shape[1] == _MAX_TILE_ROWS:
+        return mosaic_prefill_matmul(tiles, matrices, grouping.groups, grouping.used, cores=target.core_count)
     return mosaic_grouped_matmul(tiles, matrices, grouping.groups, grouping.used)
 
 

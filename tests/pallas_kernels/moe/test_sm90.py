@@ -10,6 +10,7 @@ from tests.pallas_kernels.moe.test_grouped_matmul import operands, through
 from tests.support.mosaic import EXECUTE
 from transom.pallas_kernels.formats import FP8
 from transom.pallas_kernels.moe.sm90 import mosaic_grouped_matmul
+from transom.pallas_kernels.moe.sm90_prefill import mosaic_prefill_matmul
 
 CASES = pytest.mark.parametrize(
     ("tokens", "dtype", "sizes"),
@@ -21,10 +22,32 @@ CASES = pytest.mark.parametrize(
         (150, FP8, (256, 128)),
     ],
 )
+PREFILL_CASES = pytest.mark.parametrize(
+    ("dtype", "sizes"), [(jnp.bfloat16, (192, 512)), (np.float16, (64, 192)), (FP8, (256, 64))]
+)
 
 
 def multiply(tiles, matrices, grouping):
     return mosaic_grouped_matmul(tiles, matrices, grouping.groups, grouping.used)
+
+
+def multiply_for_prefill(tiles, matrices, grouping):
+    return mosaic_prefill_matmul(tiles, matrices, grouping.groups, grouping.used, cores=3)
+
+
+@pytest.mark.parametrize("execute", EXECUTE)
+@PREFILL_CASES
+def test_the_prefill_kernel_matches_the_oracle_to_16_bits(execute, dtype, sizes):
+    arrays, expected = operands(0, 300, dtype, sizes)
+    actual = execute(functools.partial(through, multiply_for_prefill), *arrays)
+    rtol = 2**-11 if dtype == np.float16 else 2**-8
+    np.testing.assert_allclose(actual, expected, rtol=rtol, atol=0.05 if dtype == FP8 else 2e-3)
+
+
+@PREFILL_CASES
+def test_the_prefill_kernel_lowers_for_cuda(dtype, sizes):
+    arrays, _ = operands(0, 300, dtype, sizes)
+    assert "mosaic_gpu" in through.trace(multiply_for_prefill, *arrays).lower(lowering_platforms=("cuda",)).as_text()
 
 
 @pytest.mark.parametrize("execute", EXECUTE)
