@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from transom.pallas_kernels import Rope, ScaledPages, ragged
+from transom.pallas_kernels import QKNorm, Rope, ScaledPages, ragged
 from transom.pallas_kernels.attention import arguments
 from transom.pallas_kernels.formats import LARGEST, SCALE_DTYPE, Pages, value_dtype
 from transom.pallas_kernels.kv_write import api as kv_write
@@ -95,6 +95,7 @@ def rotate_and_write(
     cu_q_lens: jax.Array | None = None,
     *,
     rope: Rope,
+    qk_norm: QKNorm | None = None,
     position_offsets: jax.Array | None = None,
     tree_mask: jax.Array | None = None,
     k_scale: ArrayLike | None = None,
@@ -105,17 +106,20 @@ def rotate_and_write(
 
     A token's position is its index in its row of the table, or its depth under `tree_mask`, plus its
     sequence's entry in `position_offsets`, `[seqs]`. `backend` is chosen as for `paged_attention`, and
-    Mosaic does the rotation, the quantisation and the write in one kernel.
+    Mosaic does it all in one kernel. `qk_norm` is applied ahead of RoPE.
     """
     _check_vectors(k, v, k_pages, v_pages)
     arguments.check_queries(q, k_pages)
+    if qk_norm is not None:
+        qk_norm.check(q.shape[2])
     page_table, kv_lens, cu_q_lens = arguments.read_batch(len(k), k_pages, page_table, kv_lens, cu_q_lens)
     offsets = arguments.read_position_offsets(position_offsets, kv_lens)
     lengths = kv_lens if offsets is None else kv_lens + offsets
     _, positions = ragged.token_positions(len(k), lengths, cu_q_lens)
     positions = ragged.depth_positions(positions, arguments.read_tree(tree_mask, len(k), cu_q_lens))
     places = _places(len(k), k_pages, page_table, kv_lens, cu_q_lens)
-    write = kv_write.Write(q, k, v, (k_pages, v_pages), places, positions, arguments.read_kv_scales(k_scale, v_scale))
+    kv_scales = arguments.read_kv_scales(k_scale, v_scale)
+    write = kv_write.Write(q, k, v, (k_pages, v_pages), places, positions, kv_scales, qk_norm)
     results = kv_write.rotate_and_write(write, rope, resolve_target(backend, k_pages))
     return cast(tuple[jax.Array, PagesT, PagesT], results)
 

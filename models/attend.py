@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from transom.pallas_kernels import Rope
+from transom.pallas_kernels import QKNorm, Rope
 from transom.pallas_kernels.attention import arguments
 
 if TYPE_CHECKING:
@@ -75,6 +75,15 @@ class AttentionCall:
     q: jax.Array
     kv: tuple[jax.Array, jax.Array] | None  # None if the layer shares an earlier layer's.
     per_head: dict[str, jax.Array | None]  # `sinks` and `alibi_slopes`, as `paged_attention` takes them.
+    qk_norm: QKNorm | None  # It is yet to be applied, so that the KV write can do so.
+
+    def normalized(self) -> "AttentionCall":
+        """Returns the call with its `qk_norm` applied."""
+        norm = self.qk_norm
+        if norm is None:
+            return self
+        kv = self.kv and (norm.keys(self.kv[0]), self.kv[1])
+        return dataclasses.replace(self, q=norm.queries(self.q), kv=kv, qk_norm=None)
 
 
 class Attend:
@@ -94,6 +103,7 @@ class Attend:
         v: jax.Array | None = None,
         *,
         rope: Rope | GrowingRope | None = None,
+        qk_norm: QKNorm | None = None,
         scale: float | None = None,
         window: int | None = None,
         soft_cap: float | None = None,
@@ -108,6 +118,7 @@ class Attend:
             k: `[tokens, kv_heads, head_dim]`.
             v: Like `k`.
             rope: Rotates `q` and `k` by their positions.
+            qk_norm: Normalises each of their heads first.
             scale: As for `paged_attention`.
             window: As for `paged_attention`.
             soft_cap: As for `paged_attention`.
@@ -121,6 +132,8 @@ class Attend:
         if q.ndim != 3:
             raise ValueError(f"q must be [tokens, heads, head_dim], got {list(q.shape)}")
         tokens, heads, head_dim = q.shape
+        if qk_norm is not None:
+            qk_norm.check(head_dim)
         if shares is None and k is not None and v is not None:
             if k.ndim != 3 or k.shape[::2] != (tokens, head_dim) or v.shape != k.shape:
                 raise ValueError(f"k and v must both be [{tokens}, kv_heads, {head_dim}], got {k.shape} and {v.shape}")
@@ -146,7 +159,7 @@ class Attend:
         )
         specs = self._context.attention_specs
         specs.append(spec)
-        call = AttentionCall(layer=len(specs) - 1, spec=spec, q=q, kv=kv, per_head=per_head)
+        call = AttentionCall(layer=len(specs) - 1, spec=spec, q=q, kv=kv, per_head=per_head, qk_norm=qk_norm)
         with jax.named_scope("attention"):
             return self._context.run_attention(call)
 

@@ -61,6 +61,7 @@ class DenseContext(ForwardContext):
         return jnp.maximum(self._positions, 0).reshape(-1)
 
     def run_attention(self, call: AttentionCall) -> jax.Array:
+        call = call.normalized()
         spec = call.spec
         if call.kv is not None:
             self._kv[call.layer] = self._rotated(Rope.keys, call.kv[0], spec), call.kv[1]

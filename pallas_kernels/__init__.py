@@ -7,6 +7,7 @@ Mosaic GPU kernel for Hopper. Operations share only the modules beside this one,
 
 from transom.pallas_kernels.attention.api import paged_attention
 from transom.pallas_kernels.formats import ScaledPages
+from transom.pallas_kernels.qk_norm import QKNorm
 from transom.pallas_kernels.rope import Rope
 
-__all__ = ["Rope", "ScaledPages", "paged_attention"]
+__all__ = ["QKNorm", "Rope", "ScaledPages", "paged_attention"]

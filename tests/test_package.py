@@ -38,7 +38,7 @@ PUBLIC = {
     | {"CompletionDelta", "Generation", "add_lora", "generate", "logprobs"}
     | {"DraftContext", "DraftModel", "Eagle3", "Medusa", "NGram", "Proposer", "MTP", "Suffix"}
     | {"Logprob", "StructuredOutputsParams"},
-    "transom.pallas_kernels": {"Rope", "ScaledPages", "paged_attention"},
+    "transom.pallas_kernels": {"QKNorm", "Rope", "ScaledPages", "paged_attention"},
     "transom.kvcache": {"BlockTable", "Reservation", "allocate_pages", "copy_pages", "rotate_and_write", "write_pages"},
     "transom.models": {"Attend", "CausalLM", "Registry", "add_lora", "load", "save"},
 }

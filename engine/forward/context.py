@@ -18,7 +18,7 @@ from transom.kvcache.cache import Cache
 from transom.models.attend import AttentionCall, AttentionSpec
 from transom.models.context import ForwardContext
 from transom.models.sharding import gathered, splitting
-from transom.pallas_kernels import Rope, paged_attention
+from transom.pallas_kernels import QKNorm, Rope, paged_attention
 from transom.pallas_kernels.ragged import depth_positions, token_positions, tree_skips
 from transom.pallas_kernels.ssm.api import scan
 from transom.pallas_kernels.ssm.recurrence import Recurrence, Runs
@@ -90,9 +90,12 @@ class _PagedLayer:
     separate_decode: bool
     target: Target
 
-    def __call__(self, pages: KVPages, heads: _Heads, seqs: _Sequences) -> tuple[KVPages, jax.Array]:
+    def __call__(
+        self, pages: KVPages, heads: _Heads, shared: tuple[_Sequences, QKNorm | None]
+    ) -> tuple[KVPages, jax.Array]:
+        seqs, qk_norm = shared
         sink_q = self._sink_queries(heads.q, seqs)
-        q, pages = self._rotate_and_write(pages, heads, seqs)
+        q, pages = self._rotate_and_write(pages, heads, seqs, qk_norm)
         attention = functools.partial(
             paged_attention,
             scale=self.spec.scale,
@@ -117,7 +120,9 @@ class _PagedLayer:
             return None
         return self.rope.queries(q, jnp.minimum(seqs.positions(len(q)), self.sink_tokens + self.window - 1))
 
-    def _rotate_and_write(self, pages: KVPages, heads: _Heads, seqs: _Sequences) -> tuple[jax.Array, KVPages]:
+    def _rotate_and_write(
+        self, pages: KVPages, heads: _Heads, seqs: _Sequences, qk_norm: QKNorm | None
+    ) -> tuple[jax.Array, KVPages]:
         """Applies RoPE and stores the new keys and values, where the layer has them. Returns queries and pages."""
         q, kv, _ = heads
         if self.rope is None:
@@ -125,8 +130,8 @@ class _PagedLayer:
         if kv is None:
             return self.rope.queries(q, seqs.positions(len(q))), pages
         options: dict[str, Any] = {"rope": self.rope, "tree_mask": seqs.tree_mask, "backend": self.target}
-        dropped = seqs.lengths - seqs.kv_lens
-        q, k_pages, v_pages = rotate_and_write(q, *kv, *pages, *seqs.paging, position_offsets=dropped, **options)
+        options["position_offsets"] = seqs.lengths - seqs.kv_lens
+        q, k_pages, v_pages = rotate_and_write(q, *kv, *pages, *seqs.paging, qk_norm=qk_norm, **options)
         return q, (k_pages, v_pages)
 
 
@@ -178,6 +183,9 @@ class PagedContext(ForwardContext):
 
     def run_attention(self, call: AttentionCall) -> jax.Array:
         place = self._plan.places[call.layer]
+        layer = self._paged_layer(call)
+        if layer.rope is None or call.kv is None or layer.sink_tokens:  # Not all queries pass through the KV write.
+            call = call.normalized()
         split = HeadSplit(call.spec, self._plan.tensor_parallel_size)
         per_head = jax.tree.map(lambda values: split.pad(values[None]), call.per_head)
         heads = _Heads(split.pad(call.q), jax.tree.map(split.repeat, call.kv), per_head)
@@ -186,7 +194,7 @@ class PagedContext(ForwardContext):
         page_table = place.page_table(self._inputs.page_tables)
         kv_lens = self._inputs.kv_lens[place.group]
         seqs = _Sequences(page_table, kv_lens, self._cu_q_lens, self._inputs.lengths, self._tree_mask)
-        return split.unpad(on_local_pages(self._cache, place, self._paged_layer(call), heads, seqs))
+        return split.unpad(on_local_pages(self._cache, place, layer, heads, (seqs, call.qk_norm)))
 
     def _paged_layer(self, call: AttentionCall) -> _PagedLayer:
         """Combines what the model asks of a layer with what the plan decided for it."""

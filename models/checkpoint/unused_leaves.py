@@ -68,7 +68,7 @@ class _Collector(ForwardContext):
         return jnp.zeros(num_tokens, jnp.int32)
 
     def run_attention(self, call: AttentionCall) -> jax.Array:
-        self.inputs += [call.q, call.kv, call.per_head]
+        self.inputs += [call.q, call.kv, call.per_head, call.qk_norm]
         return call.q
 
     def run_scan(self, layer: int, recurrence: Recurrence[Any]) -> jax.Array:

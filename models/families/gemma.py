@@ -46,10 +46,10 @@ class GemmaLayer(nnx.Module):
         self.post_feedforward_layernorm = norm()
 
     def feed_forward(self, x: jax.Array, ctx: ForwardContext) -> jax.Array:
-        return self.mlp(self.pre_feedforward_layernorm(x))
+        return self.mlp(x, ctx, norm=self.pre_feedforward_layernorm)
 
     def __call__(self, x: jax.Array, ctx: ForwardContext) -> jax.Array:
-        x = pinned(x + self.post_attention_layernorm(self.self_attn(self.input_layernorm(x), ctx)))
+        x = pinned(x + self.post_attention_layernorm(self.self_attn(x, ctx, norm=self.input_layernorm)))
         return pinned(x + self.post_feedforward_layernorm(self.feed_forward(x, ctx)))
 
 

@@ -13,7 +13,7 @@ from transom.models.config import Config
 from transom.models.context import ForwardContext, scoped
 from transom.models.families import gemma, llama
 from transom.models.layers.decoder import FULL, SLIDING, Decoder, layer_kinds
-from transom.models.layers.linear import Embedding, Linear
+from transom.models.layers.linear import Embedding, Linear, project
 from transom.models.layers.mlp import GatedMLP, read_activation
 from transom.models.layers.moe import GatedExperts, Router, expert_counts
 from transom.models.layers.norm import RMSNorm
@@ -54,14 +54,15 @@ class Gemma4Attention(nnx.Module):
         self.k_norm = norm(spec.head_dim) if spec.shares is None else None
 
     @scoped("self_attn")
-    def __call__(self, x: jax.Array, ctx: ForwardContext) -> jax.Array:
-        qkv = ctx.in_whole_heads(getattr(self, f"{self.parts}_proj")(x), self.spec.kv_heads)
+    def __call__(self, x: jax.Array, ctx: ForwardContext, *, norm: RMSNorm) -> jax.Array:
+        projected = project(getattr(self, f"{self.parts}_proj"), x, ctx, norm=norm)
+        qkv = ctx.in_whole_heads(projected, self.spec.kv_heads)
         group = self.spec.heads // self.spec.kv_heads
         q = self.q_norm(qkv[:, :, :group].reshape(len(x), self.spec.heads, -1))
         kv = []
         if self.k_norm is not None:
             kv = [self.k_norm(qkv[:, :, group]), pinned(normalize(qkv[:, :, -1], self.k_norm.eps).astype(x.dtype))]
-        return self.o_proj(ctx.attend(q, *kv, **self.spec.options).reshape(len(x), -1))
+        return project(self.o_proj, ctx.attend(q, *kv, **self.spec.options).reshape(len(x), -1), ctx)
 
 
 class Gemma4Router(nnx.Module):

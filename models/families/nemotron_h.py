@@ -89,9 +89,11 @@ class ExpertMixer(nnx.Module):
         self.fc1_latent_proj = Linear(width, (latent,), dtype, bias=bias) if latent else None
         self.fc2_latent_proj = Linear(latent, (width,), dtype, bias=bias) if latent else None
 
-    def __call__(self, x: jax.Array, ctx: ForwardContext) -> jax.Array:
+    def __call__(self, x: jax.Array, ctx: ForwardContext, *, norm: RMSNorm, residual: jax.Array) -> jax.Array:
+        x = norm(x)
         routed = self.experts(self.fc1_latent_proj(x) if self.fc1_latent_proj else x, *self.gate.choose(x), ctx)
-        return pinned((self.fc2_latent_proj(routed) if self.fc2_latent_proj else routed) + self.shared_experts(x, ctx))
+        routed = self.fc2_latent_proj(routed) if self.fc2_latent_proj else routed
+        return pinned(residual + self.shared_experts(x, ctx, residual=routed))
 
 
 class NemotronHLayer(nnx.Module):
@@ -102,7 +104,7 @@ class NemotronHLayer(nnx.Module):
         self.mixer = mixer
 
     def __call__(self, x: jax.Array, ctx: ForwardContext) -> jax.Array:
-        return pinned(x + self.mixer(self.norm(x), ctx))
+        return self.mixer(x, ctx, norm=self.norm, residual=x)
 
 
 def _mixer(letter: str, config: Config, dtype: np.dtype) -> Block:

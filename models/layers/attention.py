@@ -12,6 +12,7 @@ from transom.models.context import ForwardContext, scoped
 from transom.models.layers.linear import Linear, project
 from transom.models.layers.norm import RMSNorm
 from transom.models.params import parameter
+from transom.pallas_kernels import QKNorm
 from transom.pallas_kernels.invariant.arithmetic import activated, pinned
 
 
@@ -55,13 +56,23 @@ class Attention(nnx.Module):
         qkv = ctx.in_whole_heads(project(self.qkv_proj, x, ctx, norm=norm), self.spec.kv_heads)
         q = qkv[:, :, :-2].reshape(len(x), self.spec.heads, -1)
         q, gate = jnp.split(q, 2, axis=2) if self.gated else (q, None)
-        q, k = self.adjusted(q, qkv[:, :, -2], ctx)
+        k, qk_norm = qkv[:, :, -2], self._head_norms()
+        if qk_norm is None:
+            q, k = self.adjusted(q, k, ctx)
         sinks = None if self.sinks is None else self.sinks[...]
         slopes = None if self.alibi_slopes is None else np.array(self.alibi_slopes, np.float32)
-        out = ctx.attend(q, k, qkv[:, :, -1], sinks=sinks, alibi_slopes=slopes, **self.spec.options)
+        out = ctx.attend(q, k, qkv[:, :, -1], qk_norm=qk_norm, sinks=sinks, alibi_slopes=slopes, **self.spec.options)
         if gate is not None:
             out = pinned(out * activated(jax.nn.sigmoid, gate))
         return project(self.o_proj, out.reshape(len(x), -1), ctx, residual=residual)
+
+    def _head_norms(self) -> QKNorm | None:
+        """Returns the norms for `attend` to fuse, if they are plain RMS norms of each head. They replace `adjusted`."""
+        q, k = self.q_norm, self.k_norm
+        if type(q) is not RMSNorm or type(k) is not RMSNorm or (q.eps, q.offset) != (k.eps, k.offset):
+            return None
+        by_head = q.weight.shape == k.weight.shape == (self.spec.head_dim,)
+        return QKNorm(q.weight[...], k.weight[...], q.eps, q.offset) if by_head else None
 
     def adjusted(self, q: jax.Array, k: jax.Array, ctx: ForwardContext) -> tuple[jax.Array, jax.Array]:
         """Returns the queries and keys, each `[tokens, heads, head_dim]`, as they are to be rotated."""

@@ -73,7 +73,7 @@ def head_logits(lm_head: Linear | Embedding, x: jax.Array) -> jax.Array:
 def project(
     linear: Linear,
     x: jax.Array,
-    ctx: ForwardContext | None,
+    ctx: ForwardContext,
     *,
     norm: RMSNorm | None = None,
     gate: Gate | None = None,
@@ -81,10 +81,10 @@ def project(
 ) -> jax.Array:
     """Returns `residual + linear(norm(x))`. With `gate`, `linear` yields `[2, size]`: the gate, then what it gates.
 
-    The context's target may run all of that as one kernel. Without a context, or where a user has put a module of
-    their own in the place of the layer or the norm, each part is called in turn.
+    The context's target may run all of that as one kernel. Where a user has put a module of their own in the place
+    of the layer or the norm, each part is called in turn.
     """
-    if ctx is None or type(linear) is not Linear or not (norm is None or type(norm) is RMSNorm):
+    if type(linear) is not Linear or not (norm is None or type(norm) is RMSNorm):
         return xla.epilogue(linear(x if norm is None else norm(x)), None, gate, residual)
     gain = None if norm is None else norm.weight[...]
     eps, offset = (norm.eps, norm.offset) if norm else (0.0, 0.0)

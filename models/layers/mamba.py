@@ -6,7 +6,7 @@ import numpy as np
 from flax import nnx
 
 from transom.models.context import ForwardContext, scoped
-from transom.models.layers.linear import Linear
+from transom.models.layers.linear import Linear, project
 from transom.models.layers.norm import RMSNorm
 from transom.models.params import FLOAT32, Float32Param, parameter
 from transom.pallas_kernels.linear.xla import normalize
@@ -49,9 +49,10 @@ class MambaMixer(nnx.Module):
         self.out_proj = Linear(spec.inner, (width,), dtype, bias=bias)
 
     @scoped("mamba")
-    def __call__(self, x: jax.Array, ctx: ForwardContext) -> jax.Array:
+    def __call__(self, x: jax.Array, ctx: ForwardContext, *, norm: RMSNorm, residual: jax.Array) -> jax.Array:
+        """Returns `residual + mamba(norm(x))`."""
         spec = self.spec
-        projected = ctx.in_whole_heads(self.in_proj(x), 1)  # Every device runs the whole convolution.
+        projected = ctx.in_whole_heads(project(self.in_proj, x, ctx, norm=norm), 1)  # For the whole convolution.
         gate, inputs, dt = jnp.split(projected, [spec.inner, spec.inner + spec.channels], axis=1)
         mamba = Mamba(
             spec=spec,
@@ -64,4 +65,4 @@ class MambaMixer(nnx.Module):
         )
         gated = ctx.recur(mamba) * jax.nn.silu(gate.astype(jnp.float32))
         normed = normalize(gated.reshape(len(x), spec.groups, -1), self.norm.eps).reshape(gated.shape)  # By group.
-        return self.out_proj((normed * self.norm.weight[None]).astype(x.dtype))
+        return project(self.out_proj, (normed * self.norm.weight[None]).astype(x.dtype), ctx, residual=residual)

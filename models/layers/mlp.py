@@ -49,9 +49,12 @@ class MLP(nnx.Module):
         self.down_proj = Linear(inner, (width,), dtype, bias=bias)
 
     @scoped("mlp")
-    def __call__(self, x: jax.Array, ctx: ForwardContext) -> jax.Array:
-        inner = self.activation(self.up_proj(x).astype(jnp.float32))
-        return self.down_proj(pinned(inner.astype(x.dtype)))
+    def __call__(
+        self, x: jax.Array, ctx: ForwardContext, *, norm: RMSNorm | None = None, residual: jax.Array | None = None
+    ) -> jax.Array:
+        """Returns `residual + mlp(norm(x))`."""
+        inner = self.activation(project(self.up_proj, x, ctx, norm=norm).astype(jnp.float32))
+        return project(self.down_proj, pinned(inner.astype(x.dtype)), ctx, residual=residual)
 
 
 class GatedMLP(nnx.Module):
@@ -68,13 +71,8 @@ class GatedMLP(nnx.Module):
 
     @scoped("mlp")
     def __call__(
-        self,
-        x: jax.Array,
-        ctx: ForwardContext | None = None,
-        *,
-        norm: RMSNorm | None = None,
-        residual: jax.Array | None = None,
+        self, x: jax.Array, ctx: ForwardContext, *, norm: RMSNorm | None = None, residual: jax.Array | None = None
     ) -> jax.Array:
-        """Returns `residual + mlp(norm(x))`. Without `ctx`, it runs on XLA alone."""
+        """Returns `residual + mlp(norm(x))`."""
         inner = project(self.gate_up_proj, x, ctx, norm=norm, gate=self.activation)
         return project(self.down_proj, inner, ctx, residual=residual)

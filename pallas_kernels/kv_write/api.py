@@ -7,6 +7,7 @@ import jax
 from transom.pallas_kernels.formats import Pages
 from transom.pallas_kernels.kv_write.xla import scatter
 from transom.pallas_kernels.paged import PagedProblem, sm90_obstacle
+from transom.pallas_kernels.qk_norm import QKNorm
 from transom.pallas_kernels.rope import Rope, RopeTables
 from transom.pallas_kernels.target import Implementation, Operation, Target, arithmetic_for
 
@@ -23,6 +24,7 @@ class Write(NamedTuple):
     places: jax.Array  # [2, tokens]: each token's page and row. A page past the end writes nothing.
     positions: jax.Array  # [tokens]
     kv_scales: jax.Array | None  # [2]: the per-tensor scales, by which keys and values are divided.
+    norm: QKNorm | None
 
 
 def rotate_and_write(write: Write, rope: Rope, target: Target) -> _Result:
@@ -37,14 +39,16 @@ def _sm90(write: Write, rope: Rope) -> _Result:
     from transom.pallas_kernels.kv_write.sm90 import mosaic_write  # JAX 0.10 cannot import it.
 
     tables = RopeTables.of(rope, write.q, write.positions)
-    return mosaic_write(write.q, write.k, write.v, write.pages, write.places, tables, write.kv_scales, rope=rope)
+    arrays = write.q, write.k, write.v, write.pages, write.places, tables, write.kv_scales, write.norm
+    return mosaic_write(*arrays, rope=rope)
 
 
 def _xla(write: Write, rope: Rope) -> _Result:
     k_scale, v_scale = (None, None) if write.kv_scales is None else write.kv_scales
-    k_pages = scatter(write.pages[0], rope.keys(write.k, write.positions), write.places, k_scale)
+    q, k = (write.q, write.k) if write.norm is None else (write.norm.queries(write.q), write.norm.keys(write.k))
+    k_pages = scatter(write.pages[0], rope.keys(k, write.positions), write.places, k_scale)
     v_pages = scatter(write.pages[1], write.v, write.places, v_scale)
-    return rope.queries(write.q, write.positions), k_pages, v_pages
+    return rope.queries(q, write.positions), k_pages, v_pages
 
 
 KV_WRITE: Operation[PagedProblem] = Operation(

@@ -1,16 +1,24 @@
-"""RoPE, quantisation and the KV write in one kernel for Hopper. A thread block serves one KV head of one token."""
+"""The Q and K norms, RoPE, quantisation and the KV write in one kernel for Hopper.
+
+A thread block serves one KV head of one token.
+"""
 
 import functools
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from transom.pallas_kernels.formats import Pages, scales_for, to_stored, values_and_scales
 from transom.pallas_kernels.mosaic import layouts
-from transom.pallas_kernels.mosaic.layouts import Ref, broadcast
+from transom.pallas_kernels.mosaic.launch import await_inputs
+from transom.pallas_kernels.mosaic.layouts import Layout, Ref, broadcast
+from transom.pallas_kernels.qk_norm import QKNorm
 from transom.pallas_kernels.rope import Rope, RopeTables
 
 
@@ -33,22 +41,28 @@ def _write(
     places: jax.Array,  # [2, tokens]: each token's page and row. A page past the end writes nothing.
     tables: RopeTables,
     kv_scales: jax.Array | None,
+    norm: QKNorm | None,
 ) -> tuple[jax.Array, Pages, Pages]:
     tokens, kv_heads, _ = k.shape
     group = q.shape[1] // kv_heads
     pool_refs = jax.tree.map(lambda x: jax.new_ref(_with_pair_axis(x, rope)), pools)
 
-    def kernel(qkv_ref: Ref, places_ref: Ref, table_refs: Ref, kv_scales_ref: Ref, q_ref: Ref) -> None:
+    def kernel(qkv_ref: Ref, places_ref: Ref, table_refs: Ref, kv_scales_ref: Ref, gains: Ref, q_ref: Ref) -> None:
+        await_inputs()
         token, head = layouts.block_and_head(kv_heads)
 
         def load(first: int, count: int) -> list[jax.Array]:
-            return [layouts.load_rows(ref) for ref in _pieces(qkv_ref.at[token, head, first : first + count], rope)]
+            refs = _pieces(qkv_ref.at[token, head, first : first + count], rope)
+            return [layouts.load_untiled(ref, _layout_of(refs)).astype(jnp.float32) for ref in refs]
 
         page, row = places_ref[0, token], places_ref[1, token]
-        queries = _rotate(load(0, group), table_refs, token)
+        queries, key, value = load(0, group), load(group, 1), load(group + 1, 1)
+        if norm is not None:
+            queries = _normalize(queries, _pieces(gains[0].at[0, 0], rope), norm, q.dtype)
+            key = _normalize(key, _pieces(gains[1].at[0, 0], rope), norm, k.dtype)
+        queries = _rotate(queries, table_refs, token)
         # The key is rounded to its dtype before it is quantised, as it is in XLA.
-        key = [piece.astype(k.dtype).astype(jnp.float32) for piece in _rotate(load(group, 1), table_refs, token)]
-        value = load(group + 1, 1)
+        key = [piece.astype(k.dtype).astype(jnp.float32) for piece in _rotate(key, table_refs, token)]
         for piece, target in zip(queries, _pieces(q_ref.at[token, head], rope), strict=True):
             layouts.store_rows(target, piece if table_refs.gains is None else piece * table_refs.gains[token])
 
@@ -61,6 +75,7 @@ def _write(
     # The QKV projection yields them in this order, so XLA usually has nothing to copy.
     qkv = jnp.concatenate([q.reshape(tokens, kv_heads, group, -1), k[:, :, None], v[:, :, None]], axis=2)
     qkv = _with_pair_axis(qkv, rope)
+    gains = [_with_pair_axis(gain[None, None, None], rope) for gain in jax.tree.leaves(norm)]
     rotated = plgpu.kernel(
         kernel,
         out_type=jax.ShapeDtypeStruct((tokens, kv_heads, group, *qkv.shape[3:]), q.dtype),
@@ -68,7 +83,7 @@ def _write(
         grid_names=("block",),
         kernel_name="transom_rotate_and_write",
         compiler_params=plgpu.CompilerParams(unsafe_no_auto_barriers=True),  # It reads nothing that it writes.
-    )(qkv, places, tables, kv_scales)
+    )(qkv, places, tables, kv_scales, gains)
     k_pages, v_pages = jax.tree.map(lambda ref, x: jax.freeze(ref).reshape(x.shape), pool_refs, pools)
     return rotated.reshape(q.shape), k_pages, v_pages
 
@@ -87,12 +102,32 @@ def _pieces(heads: Ref, rope: Rope) -> list[Ref]:
     return [heads.at[:, a:b] for a, b in ((0, pairs), (pairs, 2 * pairs), (2 * pairs, width)) if a < b]
 
 
+def _layout_of(pieces: list[Ref]) -> Layout:
+    """Returns one layout for all the `_pieces` of some heads. Otherwise their sums and maxima could not be combined."""
+    return layouts.row_layout(pieces[0].shape[0], math.gcd(*(piece.shape[1] for piece in pieces)))
+
+
+def _normalize(pieces: list[jax.Array], gain_refs: list[Ref], norm: QKNorm, dtype: np.dtype) -> list[jax.Array]:
+    """Applies an RMS norm to the `_pieces` of some heads, and rounds them to `dtype`, as XLA does."""
+    squares = functools.reduce(jnp.add, [jnp.square(piece).sum(axis=1) for piece in pieces])
+    factors = lax.rsqrt(squares / sum(piece.shape[1] for piece in pieces) + norm.eps)
+    layout = _layout_of(pieces)
+
+    def scaled(piece: jax.Array, gain_ref: Ref) -> jax.Array:
+        gain = _on_every_row(gain_ref.at[0], piece.shape, layout).astype(jnp.float32) + norm.offset
+        return (layouts.scale_rows(piece, factors, layout) * gain).astype(dtype).astype(jnp.float32)
+
+    return list(map(scaled, pieces, gain_refs))
+
+
+def _on_every_row(vector: Ref, shape: tuple[int, ...], layout: Layout) -> jax.Array:
+    return broadcast(layouts.load_untiled(vector, layout.reduce(0)), 1, shape, layout)
+
+
 def _rotate(pieces: list[jax.Array], table_refs: Ref, token: jax.Array) -> list[jax.Array]:
     """Applies RoPE at one token's position to the `_pieces` of some heads."""
     first, second, *rest = pieces
-    by_column = layouts.row_layout(*first.shape).reduce(0)
-    cos = broadcast(layouts.load_untiled(table_refs.cos.at[token], by_column), 1, first.shape)
-    sin = broadcast(layouts.load_untiled(table_refs.sin.at[token], by_column), 1, first.shape)
+    cos, sin = (_on_every_row(t.at[token], first.shape, _layout_of(pieces)) for t in (table_refs.cos, table_refs.sin))
     return [first * cos - second * sin, second * cos + first * sin, *rest]
 
 
@@ -102,6 +137,6 @@ def _store(pieces: list[jax.Array], pool: Ref, place: tuple[object, ...], rope: 
     if scales is not None:
         scale = scales_for(functools.reduce(jnp.maximum, [abs(piece).max(axis=1) for piece in pieces]), values.dtype)
         layouts.store_untiled(scales.at[place], scale)
-        pieces = [piece / broadcast(scale, 0, piece.shape) for piece in pieces]
+        pieces = [piece / broadcast(scale, 0, piece.shape, _layout_of(pieces)) for piece in pieces]
     for piece, target in zip(pieces, _pieces(values.at[place], rope), strict=True):
         layouts.store_untiled(target, to_stored(piece, values.dtype))

@@ -44,8 +44,6 @@ def _fused_obstacle(problem: LinearProblem, target: Target) -> str | None:
     """Returns why the whole layer cannot be one kernel, or None."""
     if obstacle := _kernel_obstacle(problem, target):
         return obstacle
-    if not (problem.normed or problem.gate or problem.has_residual):
-        return "a plain matmul has nothing to fuse"
     if problem.gate not in _MOSAIC_GATES:
         return "the fused kernels gate only with SiLU or tanh GELU"
     size_obstacle = _small_batch_obstacle if problem.tokens > GEMV_TOKENS else _gemv_obstacle
@@ -71,8 +69,8 @@ def _small_batch_obstacle(problem: LinearProblem) -> str | None:
     if problem.tokens > WGMMA_ROWS or problem.tokens % 8:
         return f"the fused kernels take up to {GEMV_TOKENS} tokens, or multiples of 8 up to {WGMMA_ROWS}"
     # The kernel applies the gain first and in 16 bits, where float16 could overflow.
-    if not problem.dtype == problem.weight_dtype == jnp.bfloat16 or problem.offset:
-        return f"past {GEMV_TOKENS} tokens, the fused kernel takes only bfloat16 and a norm without an offset"
+    if not problem.dtype == problem.weight_dtype == jnp.bfloat16:
+        return f"past {GEMV_TOKENS} tokens, the fused kernel takes only bfloat16"
     return None
 
 

@@ -37,7 +37,6 @@ class LinearProblem:
     eps: float
     offset: float  # Added to the norm's gain.
     gate: Gate | None
-    has_residual: bool
 
     @classmethod
     def of(cls, operands: Projection, *, eps: float, offset: float, gate: Gate | None) -> "LinearProblem":
@@ -53,7 +52,6 @@ class LinearProblem:
             eps=eps,
             offset=offset,
             gate=gate,
-            has_residual=operands.residual is not None,
         )
 
     @property

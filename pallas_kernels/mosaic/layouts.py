@@ -105,11 +105,6 @@ def load_columns(ref: Ref, columns: Slice, layout: Layout) -> jax.Array:
     return load_untiled(ref.at[..., columns], layout if ref.ndim == 2 else layout.reduce(0)).astype(jnp.float32)
 
 
-def load_rows(ref: Ref) -> jax.Array:
-    """Loads a whole matrix in `row_layout`, in float32."""
-    return load_untiled(ref, row_layout(*ref.shape)).astype(jnp.float32)
-
-
 def store_untiled(ref: Ref, value: jax.Array) -> None:
     """Stores registers into a plain row-major buffer, even if that causes bank conflicts.
 

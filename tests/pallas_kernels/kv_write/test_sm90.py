@@ -12,7 +12,7 @@ from tests.pallas_kernels.attention.cases import FP8
 from tests.pallas_kernels.test_rope import rotated
 from tests.support.mosaic import EXECUTE
 from transom.kvcache import allocate_pages, rotate_and_write
-from transom.pallas_kernels import Rope, ScaledPages
+from transom.pallas_kernels import QKNorm, Rope, ScaledPages
 from transom.pallas_kernels.target import Target
 
 # Three tokens across a page's edge, an empty sequence, a token without a page, one with, and padding.
@@ -31,6 +31,17 @@ class Write:
     fixed_scales: tuple | None = None
     interleaved: bool = False
     logn_length: int | None = None
+    norm_offset: float | None = None
+
+    @property
+    def norm(self):
+        gains = np.random.default_rng(1).uniform(-0.5, 0.5, (2, self.head_dim)).astype(self.dtype)
+        return None if self.norm_offset is None else QKNorm(*gains, eps=0.3, offset=self.norm_offset)
+
+    def normalized(self, x, gain):
+        x = x.astype(float)
+        x *= (gain.astype(float) + self.norm_offset) / np.sqrt((x**2).mean(axis=-1, keepdims=True) + self.norm.eps)
+        return x.astype(self.dtype)
 
     @property
     def rope(self):
@@ -41,6 +52,7 @@ class Write:
         qkv = [rng.standard_normal((6, heads, self.head_dim)).astype(self.dtype) for heads in (2 * self.group, 2, 2)]
         pools = allocate_pages(4, kv_heads=2, page_size=32, head_dim=self.head_dim, dtype=self.kv_dtype or self.dtype)
         pools, options = jax.tree.map(jnp.ones_like, pools), {"rope": self.rope, "position_offsets": OFFSETS}
+        options["qk_norm"] = self.norm
         if self.fixed_scales:
             pools = [pool.values for pool in pools]
             options["k_scale"], options["v_scale"] = self.fixed_scales
@@ -48,7 +60,10 @@ class Write:
 
     def check(self, results, arrays):
         rotate = functools.partial(rotated, interleaved=self.interleaved, frequencies=self.rope.frequencies)
-        q, k, v = rotate(arrays[0][:5], POSITIONS), rotate(arrays[1][:5], POSITIONS), arrays[2].astype(float)
+        q, k, v = arrays[:3]
+        if self.norm:
+            q, k = self.normalized(q, self.norm.q_gain), self.normalized(k, self.norm.k_gain)
+        q, k, v = rotate(q[:5], POSITIONS), rotate(k[:5], POSITIONS), v.astype(float)
         if self.logn_length:
             q *= np.maximum(np.emath.logn(self.logn_length, POSITIONS + 1), 1)[:, None, None]
         np.testing.assert_allclose(np.asarray(results[0], float)[:5], q, rtol=2**-8, atol=1e-3)
@@ -72,6 +87,11 @@ WRITES = {
     "int8": Write(head_dim=256, pairs=128, group=2, kv_dtype="int8"),
     "int8-fixed": Write(pairs=5, interleaved=True, kv_dtype="int8", fixed_scales=(0.01, 0.1)),
     "fp8-fixed": Write(kv_dtype=FP8, fixed_scales=(0.25, 4.0)),
+    "phi-4-mini-fp8": Write(head_dim=128, pairs=48, group=3, kv_dtype=FP8),
+    "qwen3": Write(head_dim=128, pairs=64, group=2, norm_offset=0.0),
+    "qwen3.5-fp8": Write(head_dim=256, pairs=32, kv_dtype=FP8, norm_offset=1.0),
+    "normed-partial-int8": Write(head_dim=80, pairs=10, group=8, kv_dtype="int8", norm_offset=1.0),
+    "normed-interleaved": Write(pairs=5, group=3, interleaved=True, norm_offset=1.0),
 }
 
 
