@@ -19,7 +19,7 @@ from transom.engine.api.messages import Core
 from transom.engine.api.sampling_params import PROBE_PARAMS
 from transom.engine.api.seeds import check_seed
 from transom.engine.core import EngineCore
-from transom.engine.forward.plan import plan_attention
+from transom.engine.forward.plan import AttentionPlan, plan_attention
 from transom.engine.forward.step import StepConfig
 from transom.engine.frontend import multihost
 from transom.engine.frontend.input_processor import InputProcessor
@@ -37,12 +37,15 @@ from transom.engine.sampling.generation_config import GenerationConfig
 from transom.engine.sampling.sampler import is_processed
 from transom.engine.scheduling.scheduler import Scheduler
 from transom.engine.speculative.proposer import Proposer, bind_proposer, proposer_spec
+from transom.engine.speculative.tree import Tree
 from transom.engine.text.tokenizer import configured_eos_ids, open_tokenizer
 from transom.engine.text.tokenizer_loading import with_chat_template
 from transom.models import CausalLM
+from transom.models.invariance import not_covered
 from transom.models.params import parameters
 from transom.models.side_files import CONFIG
 from transom.pallas_kernels.attention import first_use
+from transom.pallas_kernels.paged import sm90_obstacle
 from transom.pallas_kernels.target import Target, host_device
 
 logger = logging.getLogger("transom")
@@ -71,6 +74,8 @@ def plan_step(
     problems = attention.problems + (attention.for_draft.problems if attention.for_draft else ())
     if (checked := first_use.checked(attention.target, device, problems)).portable_failure:
         attention = plan(model, checked, options)
+    if attention.target.batch_invariant:
+        _check_invariant_kernels(attention, proposer)
     return StepConfig(
         attention=attention,
         processed=is_processed(logprobs_mode),
@@ -78,6 +83,18 @@ def plan_step(
         bans=GenerationConfig(model._side_files).bans(model.vocab_size),
         lora_rank=lora_rank,
     )
+
+
+def _check_invariant_kernels(plan: AttentionPlan, proposer: Proposer | None) -> None:
+    """Refuses what would keep a step from the training pass's arithmetic, which uses Hopper's kernels if it can."""
+    usual = dataclasses.replace(plan.target, backend="auto")
+    if plan.target.backend in ("portable", "xla") and usual.sm90_obstacle is None:
+        raise not_covered(f'attention_backend="{plan.target.backend}" on Hopper', "the training pass uses its kernels")
+    for problem, choice in zip(plan.problems, plan.choices, strict=True):
+        if choice.backend != "mosaic" and not sm90_obstacle(dataclasses.replace(problem, page_size=64), usual):
+            raise not_covered(f"page_size={problem.page_size} on Hopper", "its kernel needs a multiple of 16")
+        if choice.backend == "mosaic" and proposer and Tree(tuple(proposer.parents)).branches:
+            raise not_covered("a draft tree that branches, on Hopper", "its kernel sums keys in their stored order")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

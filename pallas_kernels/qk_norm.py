@@ -4,7 +4,7 @@ import dataclasses
 
 import jax
 
-from transom.pallas_kernels.linear.xla import rms_norm
+from transom.pallas_kernels.norm.api import rms_norm
 
 
 @jax.tree_util.register_dataclass

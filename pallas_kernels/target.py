@@ -18,7 +18,7 @@ MOSAIC_MIN_JAX = (0, 11, 2)
 
 ProblemT = TypeVar("ProblemT")
 _platform: contextvars.ContextVar[str | None] = contextvars.ContextVar("platform", default=None)
-_invariant_platform = jax.make_user_context(None)  # Unlike a ContextVar, it is part of the key of every cached trace.
+_invariant_target = jax.make_user_context(None)  # Unlike a ContextVar, it is part of the key of every cached trace.
 
 
 class Implementation(NamedTuple, Generic[ProblemT]):
@@ -172,15 +172,15 @@ def traced_platform() -> str:
 
 def arithmetic_for(target: Target) -> contextlib.AbstractContextManager[None]:
     """Makes the arithmetic that is traced in the block batch-invariant if the target asks for it, and else plain."""
-    return _invariant_platform(target.platform if target.batch_invariant else None)
+    return _invariant_target(target if target.batch_invariant else None)
 
 
-def invariant_platform() -> str | None:
-    """Returns the platform of the batch-invariant pass that is being traced, or None in any other pass.
+def invariant_target() -> Target | None:
+    """Returns the target of the batch-invariant pass that is being traced, or None in any other pass.
 
     Norms, adapters and the LM head are called without a target, and learn of the mode from this.
     """
-    return _invariant_platform.value
+    return _invariant_target.value
 
 
 def default_device() -> Any:

@@ -12,7 +12,7 @@ from jax import lax
 
 from transom.engine.api.sampling_settings import MAX_TOP, TOP_ALLOWED, SamplingSettings
 from transom.pallas_kernels.invariant.arithmetic import divide, pinned, total
-from transom.pallas_kernels.target import Target, arithmetic_for, invariant_platform
+from transom.pallas_kernels.target import Target, arithmetic_for, invariant_target
 from transom.pallas_kernels.topk import in_blocks, largest, take, threshold
 
 LOGPROBS_MODES = ("raw_logprobs", "processed_logprobs")
@@ -102,7 +102,7 @@ class _Logits(NamedTuple):
         sums = _block_sums(jnp.exp(pinned(in_blocks(self.values, _BLOCK) - peak[..., None])))
         log_total = pinned(jnp.log(total(sums)[:, None]))
         # Kept apart, the two terms give the bits of a draw at a temperature of 1, and so those of the training pass.
-        return _Normalizer(peak, log_total) if invariant_platform() else _Normalizer(None, peak + log_total)
+        return _Normalizer(peak, log_total) if invariant_target() else _Normalizer(None, peak + log_total)
 
 
 class _Filters(NamedTuple):

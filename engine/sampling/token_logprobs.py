@@ -10,7 +10,7 @@ from transom.engine.api.sampling_settings import MAX_TOP, SamplingSettings
 from transom.engine.sampling.sampler import MIN_TEMPERATURE, inverse_temperature, top_k_top_p_cutoff
 from transom.models.sharding import Axes, on_each_device
 from transom.pallas_kernels.invariant.arithmetic import divide, pinned, total
-from transom.pallas_kernels.target import Target, invariant_platform
+from transom.pallas_kernels.target import Target, invariant_target
 from transom.pallas_kernels.topk import largest
 
 
@@ -50,7 +50,7 @@ def token_logprobs(
 
 def tempered_logprobs(logits: jax.Array, temperatures: jax.Array) -> jax.Array:
     """Returns the log-probabilities of all tokens, for `[rows, vocab]` logits and `[rows, 1]` positive temperatures."""
-    if not invariant_platform():
+    if not invariant_target():
         return jax.nn.log_softmax(logits / temperatures)
     # These are the sampler's steps, in its order.
     scores = pinned((logits - logits.max(axis=1, keepdims=True)) * inverse_temperature(temperatures))

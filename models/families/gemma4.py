@@ -20,7 +20,7 @@ from transom.models.layers.norm import RMSNorm
 from transom.models.params import parameter
 from transom.models.tensor_names import TensorNames
 from transom.pallas_kernels.invariant.arithmetic import activated, pinned, softmax
-from transom.pallas_kernels.linear.xla import normalize
+from transom.pallas_kernels.norm.api import normalize
 
 _DEFAULTS = gemma.DEFAULTS | {"sliding_window": 512, "vocab_size": 262_144, "hidden_size_per_layer_input": 256}
 _DEFAULTS["rope_parameters"] = {

@@ -9,7 +9,7 @@ from transom.models.context import ForwardContext, scoped
 from transom.models.layers.linear import Linear, project
 from transom.models.layers.norm import RMSNorm
 from transom.models.params import FLOAT32, Float32Param, parameter
-from transom.pallas_kernels.linear.xla import normalize
+from transom.pallas_kernels.norm.api import normalize
 from transom.pallas_kernels.ssm.mamba2 import Mamba
 from transom.pallas_kernels.ssm.recurrence import RecurrentSpec
 

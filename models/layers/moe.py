@@ -20,7 +20,7 @@ from transom.models.sharding import data_axes, on_each_device, span, splitting
 from transom.pallas_kernels.invariant.arithmetic import divide, pinned, total
 from transom.pallas_kernels.linear.xla import NO_FP8_GRADIENT, matmul, to_fp8
 from transom.pallas_kernels.moe.api import Grouping, grouped_matmul
-from transom.pallas_kernels.target import Target, invariant_platform
+from transom.pallas_kernels.target import Target, invariant_target
 
 
 def expert_counts(config: Config, count_key: str, chosen_key: str) -> tuple[int, int]:
@@ -36,7 +36,7 @@ class Router(Linear):
 
     @scoped("router")
     def __call__(self, x: jax.Array) -> jax.Array:
-        if len(x) == 1 and not invariant_platform():
+        if len(x) == 1 and not invariant_target():
             # XLA on a GPU would sum down the few columns in as few thread blocks, for 40 microseconds.
             terms = x.T.astype(jnp.float32) * self.weight[...].astype(jnp.float32)
             parts = terms.reshape(-1, math.gcd(len(terms), 64), terms.shape[1]).sum(axis=1)

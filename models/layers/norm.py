@@ -6,7 +6,7 @@ from flax import nnx
 
 from transom.models.params import parameter
 from transom.pallas_kernels.invariant.arithmetic import mean, pinned
-from transom.pallas_kernels.linear.xla import normalize, rms_norm
+from transom.pallas_kernels.norm.api import normalize, rms_norm
 
 
 class RMSNorm(nnx.Module):

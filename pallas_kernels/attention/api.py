@@ -12,7 +12,7 @@ from transom.pallas_kernels import ragged
 from transom.pallas_kernels.attention import arguments, first_use
 from transom.pallas_kernels.attention.invariant import invariant_attention
 from transom.pallas_kernels.attention.problem import Operands, Options, Problem, Result
-from transom.pallas_kernels.attention.tiles import MosaicTiles, PortableTiles, tuned_tiles
+from transom.pallas_kernels.attention.tiles import MosaicTiles, PortableTiles, invariant_tiles, tuned_tiles
 from transom.pallas_kernels.attention.xla import xla_attention
 from transom.pallas_kernels.formats import FP8, Pages, to_stored
 from transom.pallas_kernels.paged import sm80_obstacle, sm90_obstacle
@@ -167,10 +167,12 @@ def paged_attention(
     return (out, lse) if return_lse else out
 
 
-def _sm90(operands: Operands, *, options: Options, tiles: MosaicTiles) -> Result:
+def _sm90(
+    operands: Operands, position_offsets: jax.Array | None = None, *, options: Options, tiles: MosaicTiles
+) -> Result:
     from transom.pallas_kernels.attention.sm90.kernel import mosaic_attention  # JAX 0.10 cannot import it.
 
-    return mosaic_attention(operands, options=options, tiles=tiles)
+    return mosaic_attention(operands, position_offsets, options=options, tiles=tiles)
 
 
 def _portable(operands: Operands, *, options: Options, tiles: PortableTiles) -> Result:
@@ -182,7 +184,7 @@ def _portable(operands: Operands, *, options: Options, tiles: PortableTiles) -> 
 ATTENTION: Operation[Problem] = Operation(
     "attention",
     (
-        Implementation("mosaic", _sm90, sm90_obstacle),
+        Implementation("mosaic", _sm90, sm90_obstacle, batch_invariant=True),
         Implementation("portable", _portable, sm80_obstacle),
         Implementation("xla", xla_attention),
         Implementation("invariant", invariant_attention, batch_invariant=True),
@@ -200,10 +202,15 @@ def _attend(operands: Operands, options: Options, target: Target, offsets: jax.A
         lse = -jnp.inf if operands.sinks is None else operands.sinks[None]
         return jnp.zeros_like(q), jnp.full(q.shape[:2], lse, jnp.float32)
     run = ATTENTION.implementation(backend)
-    if target.batch_invariant:
-        run = functools.partial(run, position_offsets=offsets, target=target)
-    else:
+    if not target.batch_invariant:
         run = functools.partial(run, tiles=tuned_tiles(backend, problem, target))
+    elif backend == "mosaic":
+        offsets = jnp.zeros_like(operands.kv_lens) if offsets is None else offsets
+        run = functools.partial(run, position_offsets=offsets, tiles=invariant_tiles(problem))
+        if operands.cu_q_lens is None:  # As a ragged batch, decoding gets the softmax that prefill has.
+            operands = operands._replace(cu_q_lens=jnp.arange(len(operands.kv_lens) + 1, dtype=jnp.int32))
+    else:
+        run = functools.partial(run, position_offsets=offsets, target=target)
     guarded = jax.custom_jvp(functools.partial(run, options=options))
     guarded.defjvp(_refuse_gradient)
     with jax.enable_x64(False):  # Mosaic indexes in 32 bits.

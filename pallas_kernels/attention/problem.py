@@ -1,8 +1,8 @@
 """The arguments that an attention backend receives, once `paged_attention` has checked them.
 
 Every backend is `attend(operands, options=, tiles=) -> (out, lse)`. `lse` is `[tokens, heads]` float32,
-the natural log of each softmax's denominator: minus infinity for a query that sees nothing. The batch-invariant one
-has fixed tiles, and takes the position offsets and the target in their place.
+the natural log of each softmax's denominator: minus infinity for a query that sees nothing. A batch-invariant call
+also passes the position offsets, and XLA's takes the target in place of tiles.
 """
 
 import dataclasses

@@ -141,6 +141,14 @@ def mosaic_tiles(problem: Problem, num_cores: int) -> MosaicTiles:
     return dataclasses.replace(tiles, splits=min(resident, blocks * -(-problem.max_keys // tiles.size), _MAX_SPLITS))
 
 
+def invariant_tiles(problem: Problem) -> MosaicTiles:
+    """Returns the Hopper kernel's batch-invariant tiles. Only their size and the splits decide any bit."""
+    is_prefill = problem.ragged and not problem.tree and problem.tokens * problem.group > _PREFILL_ROWS
+    if is_prefill:
+        return MosaicTiles(size=64, stages=4 if problem.head_dim <= 128 else 2, warpgroups=2)
+    return MosaicTiles(size=64, stages=2)
+
+
 def _splits_around(splits: int) -> list[int]:
     """Returns this number of splits, its half and its double, as far as they are allowed."""
     return sorted({min(max(count, 1), _MAX_SPLITS) for count in (splits // 2, splits, splits * 2)})

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from transom.pallas_kernels.target import invariant_platform
+from transom.pallas_kernels.target import invariant_target
 
 Tree = TypeVar("Tree")
 
@@ -26,7 +26,7 @@ def pinned(x: jax.Array) -> jax.Array:
     A layer applies it to every 16-bit result, and to every float32 product or function value. Float32 loses its last
     bit, since XLA would remove a rounding that changes nothing.
     """
-    return _round(x) if invariant_platform() else x
+    return _round(x) if invariant_target() else x
 
 
 @jax.custom_jvp
@@ -46,22 +46,22 @@ _round.defjvp(lambda primals, tangents: (_round(*primals), *tangents))
 
 def opaque(tree: Tree) -> Tree:
     """Hides where arrays came from, so that XLA neither folds them as constants nor undoes a caller's cast."""
-    return jax.tree.map(lax.optimization_barrier, tree) if invariant_platform() else tree
+    return jax.tree.map(lax.optimization_barrier, tree) if invariant_target() else tree
 
 
 def divide(x: jax.Array, divisor: jax.Array) -> jax.Array:
     """Returns `x / divisor`, for a divisor that is broadcast along the rows of `x`."""
-    return _round(x * _round(1 / divisor)) if invariant_platform() else x / divisor
+    return _round(x * _round(1 / divisor)) if invariant_target() else x / divisor
 
 
 def rsqrt(x: jax.Array) -> jax.Array:
     """Returns `1 / sqrt(x)`. A CPU's own instruction for that is an estimate, which may vary with the vector width."""
-    return _round(1 / _round(jnp.sqrt(x))) if invariant_platform() else lax.rsqrt(x)
+    return _round(1 / _round(jnp.sqrt(x))) if invariant_target() else lax.rsqrt(x)
 
 
 def activated(activation: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
     """Applies an activation to 16-bit values. It runs in float32, where it has no roundings for XLA to skip."""
-    return _round(activation(x.astype(jnp.float32)).astype(x.dtype)) if invariant_platform() else activation(x)
+    return _round(activation(x.astype(jnp.float32)).astype(x.dtype)) if invariant_target() else activation(x)
 
 
 def total(x: jax.Array, axis: int = -1, *, keepdims: bool = False) -> jax.Array:
@@ -70,7 +70,7 @@ def total(x: jax.Array, axis: int = -1, *, keepdims: bool = False) -> jax.Array:
     Blocks of 128 are summed first, each by halving, and then their sums in the same way. So trailing zeros change
     nothing, and neither does summing such blocks in a separate call.
     """
-    if not invariant_platform():
+    if not invariant_target():
         return x.sum(axis=axis, keepdims=keepdims)
     sums = _tree_sum(jnp.moveaxis(x, axis, -1))
     return jnp.expand_dims(sums, axis) if keepdims else sums
@@ -84,7 +84,7 @@ def _tree_sum(x: jax.Array) -> jax.Array:
         x = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -count % size)]).reshape(*x.shape[:-1], -(-count // size), size)
         while size := size // 2:
             x = x[..., :size] + x[..., size:]
-        x = x[..., 0]
+        x = lax.optimization_barrier(x[..., 0])  # Or a GPU would leave all of a long row to one thread.
     return x[..., 0]
 
 
@@ -93,19 +93,19 @@ _tree_sum.defjvp(lambda primals, tangents: (_tree_sum(*primals), tangents[0].sum
 
 def mean(x: jax.Array) -> jax.Array:
     """Returns the float32 mean along the last axis, which is kept."""
-    if not invariant_platform():
+    if not invariant_target():
         return x.mean(axis=-1, keepdims=True, dtype=jnp.float32)
     return _round(total(x.astype(jnp.float32), keepdims=True) * (1 / x.shape[-1]))
 
 
 def running_totals(x: jax.Array) -> jax.Array:
     """Returns the cumulative sums along the rows of a matrix."""
-    return lax.associative_scan(jnp.add, x, axis=1) if invariant_platform() else jnp.cumsum(x, axis=1)
+    return lax.associative_scan(jnp.add, x, axis=1) if invariant_target() else jnp.cumsum(x, axis=1)
 
 
 def softmax(x: jax.Array) -> jax.Array:
     """Returns the softmax of float32 values along the last axis."""
-    if not invariant_platform():
+    if not invariant_target():
         return jax.nn.softmax(x)
     weights = _round(jnp.exp(x - lax.stop_gradient(x).max(axis=-1, keepdims=True)))
     return divide(weights, total(weights, keepdims=True))

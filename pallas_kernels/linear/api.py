@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from transom.pallas_kernels.formats import FP8
+from transom.pallas_kernels.invariant import matmul
 from transom.pallas_kernels.linear import xla
 from transom.pallas_kernels.linear.problem import Gate, LinearProblem, Projection
 from transom.pallas_kernels.linear.sm90.tiles import GEMV_TOKENS, ProjectionPlan, ProjectionTiles, projection_tiles
@@ -84,6 +85,14 @@ def _norm_quant_obstacle(problem: LinearProblem, target: Target) -> str | None:
     return None
 
 
+def _invariant_obstacle(problem: LinearProblem, target: Target) -> str | None:
+    """Returns why `xla.linear` would not hand its matmul to the batch-invariant kernel, or None."""
+    if not target.batch_invariant:
+        return "the pass is not batch-invariant"
+    columns = problem.out_size * (2 if problem.gate else 1)
+    return matmul.sm90_obstacle((problem.in_size, columns), problem.weight_dtype, target)
+
+
 def _tiles(problem: LinearProblem, target: Target) -> ProjectionTiles | None:
     sizes = problem.tokens, problem.in_size, problem.out_size
     return projection_tiles(*sizes, problem.weight_dtype, gated=bool(problem.gate), cores=target.core_count)
@@ -104,7 +113,7 @@ def _fused(operands: Projection, problem: LinearProblem, target: Target) -> jax.
 
 def _norm_quant_then_xla(operands: Projection, problem: LinearProblem, target: Target) -> jax.Array:
     """Normalises and quantises the tokens in one kernel, and leaves the FP8 matmul to XLA."""
-    from transom.pallas_kernels.linear.sm90.norm_quant import mosaic_norm_quant
+    from transom.pallas_kernels.norm.sm90 import mosaic_norm_quant
 
     assert operands.scales is not None
     quantized = mosaic_norm_quant(operands.x, operands.gain, eps=problem.eps, offset=problem.offset)
@@ -122,6 +131,7 @@ LINEAR: Operation[LinearProblem] = Operation(
     (
         Implementation("mosaic", _fused, _fused_obstacle),
         Implementation("mosaic+xla", _norm_quant_then_xla, _norm_quant_obstacle),
+        Implementation("invariant mosaic", _xla, _invariant_obstacle, batch_invariant=True),
         Implementation("xla", _xla, batch_invariant=True),
     ),
 )

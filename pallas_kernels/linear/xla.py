@@ -14,10 +14,11 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
 from transom.pallas_kernels.formats import FP8, SCALE_DTYPE, from_stored, scales_for, to_stored
-from transom.pallas_kernels.invariant.arithmetic import mean, pinned, rsqrt, with_gradient_of
-from transom.pallas_kernels.invariant.matmul import tiled_matmul
+from transom.pallas_kernels.invariant.arithmetic import pinned, with_gradient_of
+from transom.pallas_kernels.invariant.matmul import invariant_matmul
 from transom.pallas_kernels.linear.problem import Gate, Projection
-from transom.pallas_kernels.target import invariant_platform, traced_platform
+from transom.pallas_kernels.norm.api import rms_norm
+from transom.pallas_kernels.target import invariant_target, traced_platform
 
 NO_FP8_GRADIENT = (
     "an FP8 weight has no gradient: differentiate only the other leaves, such as LoRA adapters, "
@@ -49,28 +50,17 @@ def epilogue(product: jax.Array, bias: jax.Array | None, gate: Gate | None, resi
     return y if residual is None else pinned(residual + y)
 
 
-def normalize(x: jax.Array, eps: float) -> jax.Array:
-    """Scales `x` to a root mean square of 1 along its last axis, in float32."""
-    y = x.astype(jnp.float32)
-    return pinned(y * rsqrt(mean(pinned(y * y)) + eps))
-
-
-def rms_norm(x: jax.Array, gain: jax.Array, *, eps: float, offset: float) -> jax.Array:
-    """Returns `normalize(x) * (gain + offset)` in the dtype of `x`."""
-    y = normalize(x, eps)
-    return pinned((y * jnp.broadcast_to(gain.astype(jnp.float32) + offset, y.shape)).astype(x.dtype))
-
-
 def matmul(spec: str, x: jax.Array, weight: jax.Array, out_dtype: jax.typing.DTypeLike) -> jax.Array:
     """Returns an einsum whose first axis is tokens. Float32 operands keep their precision on a GPU too."""
-    platform = invariant_platform()
-    if platform is None:
-        return _whole_matmul(spec, x, weight, out_dtype)
+    whole = functools.partial(_whole_matmul, spec, out_dtype=out_dtype)
+    target = invariant_target()
+    if target is None:
+        return whole(x, weight)
 
-    def tiled(x: jax.Array, weight: jax.Array) -> jax.Array:
-        return tiled_matmul(spec, x, weight, platform).astype(out_dtype)
+    def invariant(x: jax.Array, weight: jax.Array) -> jax.Array:
+        return invariant_matmul(spec, x, weight, np.dtype(out_dtype), target)
 
-    return pinned(with_gradient_of(tiled, functools.partial(_whole_matmul, spec, out_dtype=out_dtype))(x, weight))
+    return pinned(with_gradient_of(invariant, whole)(x, weight))
 
 
 def _whole_matmul(spec: str, x: jax.Array, weight: jax.Array, out_dtype: jax.typing.DTypeLike) -> jax.Array:

@@ -12,9 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from transom.pallas_kernels.invariant.arithmetic import pinned
 from transom.pallas_kernels.invariant.matmul import tiled_matmul
 from transom.pallas_kernels.moe.xla import xla_grouped_matmul, xla_matrix_gradient
-from transom.pallas_kernels.target import Implementation, Operation, Target
+from transom.pallas_kernels.target import Implementation, Operation, Target, arithmetic_for
 
 _MAX_TILE_ROWS = 128
 
@@ -124,7 +125,9 @@ def _sm90(tiles: jax.Array, matrices: jax.Array, grouping: Grouping, target: Tar
 
     if tiles.shape[1] == _MAX_TILE_ROWS:
         return mosaic_prefill_matmul(tiles, matrices, grouping.groups, grouping.used, cores=target.core_count)
-    return mosaic_grouped_matmul(tiles, matrices, grouping.groups, grouping.used)
+    sums = mosaic_grouped_matmul(tiles, matrices, grouping.groups, grouping.used)
+    with arithmetic_for(target):  # Both kernels sum in the same order, so only the other's rounding sets them apart.
+        return pinned(sums.astype(tiles.dtype)).astype(sums.dtype) if target.batch_invariant else sums
 
 
 def _xla(tiles: jax.Array, matrices: jax.Array, grouping: Grouping, target: Target) -> jax.Array:
@@ -140,7 +143,7 @@ def _invariant(tiles: jax.Array, matrices: jax.Array, grouping: Grouping, target
 MOE: Operation[GroupedProblem] = Operation(
     "moe",
     (
-        Implementation("mosaic", _sm90, _sm90_obstacle),
+        Implementation("mosaic", _sm90, _sm90_obstacle, batch_invariant=True),
         Implementation("xla", _xla),
         Implementation("invariant", _invariant, batch_invariant=True),
     ),

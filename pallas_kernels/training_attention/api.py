@@ -2,16 +2,19 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from transom.pallas_kernels.attention.api import paged_attention
 from transom.pallas_kernels.invariant.arithmetic import with_gradient_of
 from transom.pallas_kernels.invariant.attention import ChunkedAttention, Queries
+from transom.pallas_kernels.paged import PagedProblem, sm90_obstacle
 from transom.pallas_kernels.target import Implementation, Operation, Target
-from transom.pallas_kernels.training_attention import cudnn, xla
+from transom.pallas_kernels.training_attention import cudnn, paged, xla
 from transom.pallas_kernels.training_attention.problem import TrainingProblem
 
 
@@ -60,7 +63,8 @@ def training_attention(
 
 
 def _attend(operands: Operands, problem: TrainingProblem, target: Target) -> jax.Array:
-    if problem.width < cudnn.TILE:  # cuDNN would fill up a short row to a whole tile, so XLA is no fallback there.
+    # cuDNN would fill up a short row to a whole tile, so XLA is no fallback there.
+    if problem.width < cudnn.TILE and not target.batch_invariant:
         target = dataclasses.replace(target, backend="xla")
     backend = target.choose(TRAINING_ATTENTION, problem).backend
     return TRAINING_ATTENTION.implementation(backend)(operands, problem, target)
@@ -97,8 +101,46 @@ def _invariant(operands: Operands, problem: TrainingProblem, target: Target) -> 
         out, _ = attention(Queries(q, positions, positions > 0, operands.sinks, operands.alibi_slopes), fetch)
         return out.reshape(operands.q.shape)
 
-    twin = functools.partial(_attend, problem=problem, target=dataclasses.replace(target, batch_invariant=False))
-    return with_gradient_of(forward, twin)(operands)
+    return with_gradient_of(forward, _usual(problem, target))(operands)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _invariant_sm90(operands: Operands, problem: TrainingProblem, target: Target) -> jax.Array:
+    """Runs Hopper's paged kernel as a batch-invariant step does, and takes the gradient from another implementation."""
+
+    def forward(operands: Operands) -> jax.Array:
+        attend = functools.partial(
+            paged_attention,
+            scale=problem.scale,
+            window=problem.window,
+            soft_cap=problem.soft_cap,
+            sinks=operands.sinks,
+            alibi_slopes=operands.alibi_slopes,
+            backend=target,
+        )
+        q, k, v, positions = _on_one_axis(operands)
+        return paged.attend_in_pages(attend, q, k, v, positions, problem.width).reshape(operands.q.shape)
+
+    return with_gradient_of(forward, _usual(problem, target))(operands)
+
+
+def _invariant_sm90_obstacle(problem: TrainingProblem, target: Target) -> str | None:
+    if not target.batch_invariant:
+        return "the pass is not batch-invariant"
+    pages = PagedProblem(
+        dtype=problem.dtype,
+        kv_dtype=problem.dtype,
+        head_dim=problem.head_dim,
+        page_size=paged.PAGE_SIZE,
+        kv_heads=problem.kv_heads,
+        group=problem.heads // problem.kv_heads,
+    )
+    return sm90_obstacle(pages, target)
+
+
+def _usual(problem: TrainingProblem, target: Target) -> Callable[[Operands], jax.Array]:
+    """Returns the attention of a pass that is not batch-invariant."""
+    return functools.partial(_attend, problem=problem, target=dataclasses.replace(target, batch_invariant=False))
 
 
 def _on_one_axis(operands: Operands) -> list[jax.Array]:
@@ -113,6 +155,7 @@ TRAINING_ATTENTION: Operation[TrainingProblem] = Operation(
     "training_attention",
     (
         Implementation("cudnn", _cudnn, cudnn.obstacle),
+        Implementation("invariant mosaic", _invariant_sm90, _invariant_sm90_obstacle, batch_invariant=True),
         Implementation("xla", _xla),
         Implementation("invariant", _invariant, batch_invariant=True),
     ),

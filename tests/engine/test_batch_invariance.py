@@ -53,7 +53,7 @@ class Subject:
         stem, *tails = random_prompts(*(self.stretch * length for length in (50, 70, 5, 90, 1, 12, 30)))
         self.prompts = [stem + tail if number % 2 == 0 else tail for number, tail in enumerate(tails)]
         self.params = [params(ANSWER, seed=seed, **each) for seed, each in enumerate(SETTINGS)]
-        self.llm = self.engine(page_size=4)
+        self.llm = self.engine(page_size=4 if self.stretch == 1 else 16)
         self.alone = []
         for request in zip(self.prompts, self.params, strict=True):
             self.llm.sleep()  # It empties the prefix cache.
@@ -180,8 +180,9 @@ def test_without_the_mode_those_comparisons_fail(subject):
 @pytest.mark.slow
 @for_families("gemma3_text")
 def test_neither_speculation_nor_the_page_size_changes_a_bit(subject):
-    proposer = Scripted(subject.alone, right=[4, 0, 2, 1, 3], parents=TREE)
-    with subject.engine(page_size=7, speculative=proposer, max_num_seqs=2, kv_cache_memory_bytes=2**24) as llm:
+    page_size, parents = (7, TREE) if subject.stretch == 1 else (48, (-1, 0, 1, 2))  # As Hopper's kernel needs them.
+    proposer = Scripted(subject.alone, right=[4, 0, 2, 1, 3], parents=parents)
+    with subject.engine(page_size=page_size, speculative=proposer, max_num_seqs=2, kv_cache_memory_bytes=2**24) as llm:
         for seed in range(4):
             assert subject.changed_answers(llm, seed) == [], seed
         assert 0 < llm.stats()["accepted_tokens"] < llm.stats()["drafted_tokens"]
@@ -315,7 +316,6 @@ def test_a_users_own_model_is_refused():
     [
         ({"kv_cache_dtype": "int8"}, "does not cover a kv_cache_dtype of int8"),
         ({"attention_window": 8, "sink_tokens": 2}, "does not cover sink_tokens"),
-        ({"attention_backend": "mosaic"}, "the mosaic implementation is not batch-invariant"),
         ({"batch_invariant": "yes"}, "batch_invariant must be"),
     ],
 )

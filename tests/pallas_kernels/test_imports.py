@@ -26,8 +26,9 @@ IMPORTS = {module: imports_of(module) for module in MODULES}
 
 def test_only_an_operation_imports_its_own_modules():
     edges = [(module, other) for module in IMPORTS for other in IMPORTS[module] if other[0] in OPERATIONS]
-    assert edges
-    assert [(module, other) for module, other in edges if module[0] != other[0]] == []
+    # The one exception lets a batch-invariant training pass run the sampler's own attention.
+    between = [(module, other) for module, other in edges if module[0] != other[0]]
+    assert between == [(("training_attention", "api"), ("attention", "api"))]
 
 
 def test_there_is_no_import_circle():

@@ -48,8 +48,13 @@ class _Memory(NamedTuple):
 
 
 @functools.partial(jax.jit, static_argnames=("options", "tiles"))
-def mosaic_attention(operands: Operands, *, options: Options, tiles: MosaicTiles) -> Result:
-    """Schedules the work and launches the kernel. Returns the attention output and its log-sum-exp."""
+def mosaic_attention(
+    operands: Operands, position_offsets: jax.Array | None = None, *, options: Options, tiles: MosaicTiles
+) -> Result:
+    """Schedules the work and launches the kernel. Returns the attention output and its log-sum-exp.
+
+    With `position_offsets`, which are whole pages, the tiles of keys lie at fixed absolute positions.
+    """
     dtype = operands.q.dtype
     head_dim = operands.q.shape[2]
     inputs = lay_out(operands)
@@ -57,8 +62,13 @@ def mosaic_attention(operands: Operands, *, options: Options, tiles: MosaicTiles
     block_size = tiles.warpgroups * inputs.tokens_per_warpgroup
     with jax.named_scope("attention_schedule"):
         schedule = plan_schedule(operands, options, block_size, tiles)
+        blocks = schedule.items.block
+        origins = None
+        if position_offsets is not None:
+            lead = (blocks.start + position_offsets[blocks.seq]) % tiles.size
+            origins = jnp.where(blocks.start < blocks.stop, blocks.start - lead, blocks.start)
         # Each work item becomes one row of an integer table.
-        fields, structure = jax.tree.flatten((schedule.items, _first_pages(schedule.items.block, operands, tiles)))
+        fields, structure = jax.tree.flatten((schedule.items, origins, _first_pages(blocks, origins, operands, tiles)))
         work_table = jnp.stack(fields, axis=1)
 
     producers = _num_producers(inputs, tiles)
@@ -95,9 +105,9 @@ def mosaic_attention(operands: Operands, *, options: Options, tiles: MosaicTiles
     return out[..., :head_dim].reshape(operands.q.shape), _merge_lses(lses, schedule, block_size, tiles.splits)
 
 
-def _first_pages(blocks: Blocks, operands: Operands, tiles: MosaicTiles) -> list[PageIds]:
+def _first_pages(blocks: Blocks, origins: jax.Array | None, operands: Operands, tiles: MosaicTiles) -> list[PageIds]:
     """Returns the pages that first fill each stage. Looking them up here spares each thread block a memory access."""
-    span = KeySpan(blocks.start, blocks.stop, operands.k_pages.shape[2], tiles.size)
+    span = KeySpan(blocks.start, blocks.stop, operands.k_pages.shape[2], tiles.size, origins)
     columns = [span.table_columns(step) for step in range(tiles.stages)]
     return jax.tree.map(lambda column: operands.page_table.at[blocks.seq, column].get(mode="clip"), columns)
 
@@ -138,8 +148,9 @@ def _kernel(
     """Reads this thread block's work item, and gives each of its warpgroups a role."""
     await_inputs()
     index, head = block_and_head(refs.q.shape[1])
-    item, first_pages = jax.tree.unflatten(structure, [work_table[index, n] for n in range(structure.num_leaves)])
-    span = KeySpan(item.block.start, item.block.stop, refs.k_pages.shape[2], tiles.size)
+    fields = [work_table[index, n] for n in range(structure.num_leaves)]
+    item, origin, first_pages = jax.tree.unflatten(structure, fields)
+    span = KeySpan(item.block.start, item.block.stop, refs.k_pages.shape[2], tiles.size, origin)
     table_row = refs.page_table.at[item.block.seq]
     k = Ring(refs.k_pages, table_row, head, memory.k, span, zero_outside_span=False)
     v = Ring(refs.v_pages, table_row, head, memory.v, span, zero_outside_span=True)

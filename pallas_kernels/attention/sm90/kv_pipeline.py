@@ -25,20 +25,22 @@ class KeySpan:
     """The keys that a work item covers, `[start, stop)`, and their division into tiles.
 
     A tile is loaded in equal pieces, none of which crosses the end of a page. Tile 0 begins with the
-    piece that holds `start`.
+    piece that holds `start`, unless `origin` names an earlier piece's first key.
     """
 
     start: jax.Array
     stop: jax.Array
     page_size: int
     tile_size: int
+    origin: jax.Array | None = None
 
     @property
     def piece_size(self) -> int:
         return math.gcd(self.page_size, self.tile_size)
 
     def tile_start(self, tile: Index) -> jax.Array:
-        return self.start - lax.rem(self.start, self.piece_size) + tile * self.tile_size
+        origin = self.start - lax.rem(self.start, self.piece_size) if self.origin is None else self.origin
+        return origin + tile * self.tile_size
 
     def num_tiles(self) -> jax.Array:
         return lax.div(self.stop - self.tile_start(0) + self.tile_size - 1, self.tile_size)
@@ -62,10 +64,10 @@ class KeySpan:
         return [pl.ds(first if size < self.page_size else 0, size) for first in firsts]
 
     def _piece_keys(self, tile: Index) -> list[jax.Array]:
-        """Returns a key of each piece. Pieces past the end repeat the last one, so no dead table entry is read."""
+        """Returns a key of each piece. Those outside the span repeat the nearest, so no dead table entry is read."""
         last = jnp.maximum(self.stop - 1, 0)
-        offsets = range(0, self.tile_size, self.piece_size)
-        return [jnp.minimum(self.tile_start(tile) + offset, last) for offset in offsets]
+        keys = [self.tile_start(tile) + offset for offset in range(0, self.tile_size, self.piece_size)]
+        return [jnp.minimum(key if self.origin is None else jnp.maximum(key, self.start), last) for key in keys]
 
 
 class RingMemory(NamedTuple):

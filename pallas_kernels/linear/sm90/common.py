@@ -1,4 +1,4 @@
-"""What the fused linear kernels share: their operands, the steps of the RMS norm, and the sum across a cluster."""
+"""What the fused linear kernels share: their operands, their prefetch, and the sum across a cluster."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -6,13 +6,12 @@ from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from transom.pallas_kernels.linear.sm90.tiles import ProjectionTiles
-from transom.pallas_kernels.mosaic.layouts import Index, Layout, Ref, Slice, broadcast, load_columns, load_untiled
+from transom.pallas_kernels.mosaic.layouts import Index, Ref, load_untiled
 
 CLUSTER_AXIS = "split"
 
@@ -26,26 +25,6 @@ class ProjectionRefs(NamedTuple):
     bias: Ref
     gain: Ref
     residual: Ref
-
-
-def inverse_rms(sum_of_squares: jax.Array, size: int, eps: float) -> jax.Array:
-    """Returns the factor by which an RMS norm multiplies each token."""
-    return lax.rsqrt(sum_of_squares / size + eps)
-
-
-def norm_factors(x: jax.Array, eps: float) -> jax.Array:
-    """Returns `inverse_rms` for whole tokens, `[tokens, in]`, that are in registers."""
-    return inverse_rms(jnp.square(x).sum(axis=1), x.shape[1], eps)
-
-
-def apply_gain(x: jax.Array, gain_ref: Ref, columns: Slice, offset: float, layout: Layout) -> jax.Array:
-    """Multiplies `x`, which is `columns` of the tokens, by the same columns of the norm's gain."""
-    return x * broadcast(load_columns(gain_ref, columns, layout) + offset, 1, x.shape, layout)
-
-
-def round_to(x: jax.Array, dtype: np.dtype) -> jax.Array:
-    """Rounds float32 values to the precision of `dtype`, as an unfused norm does to its result."""
-    return x.astype(dtype).astype(jnp.float32)
 
 
 def prefetch(weight_tiles: Callable[[jax.Array], list[Ref]], steps: int) -> None:

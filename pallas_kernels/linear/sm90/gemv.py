@@ -22,6 +22,7 @@ from transom.pallas_kernels.linear.sm90.tiles import GEMV_TOKENS, ProjectionPlan
 from transom.pallas_kernels.mosaic import layouts
 from transom.pallas_kernels.mosaic.launch import await_inputs
 from transom.pallas_kernels.mosaic.layouts import Index, Layout, Ref, Slice, broadcast, load_columns, load_untiled
+from transom.pallas_kernels.norm.sm90 import apply_gain, norm_factors, round_to
 
 
 class _Memory(NamedTuple):
@@ -135,14 +136,14 @@ def _prepare_tokens(refs: ProjectionRefs, memory: _Memory, first_input: Index, p
 
     def load_with_gain(inputs: Slice) -> jax.Array:
         x = load_columns(refs.x, inputs, layout)
-        return x if refs.gain is None else common.apply_gain(x, refs.gain, inputs, plan.offset, layout)
+        return x if refs.gain is None else apply_gain(x, refs.gain, inputs, plan.offset, layout)
 
     x = load_with_gain(pl.ds(first_input, memory.tokens.shape[1]))
     largest = None if refs.scales is None else abs(load_with_gain(all_inputs)).max(axis=1)
     if refs.gain is not None:
-        factors = common.norm_factors(load_columns(refs.x, all_inputs, layout), plan.eps)
-        x = common.round_to(layouts.scale_rows(x, factors, layout), refs.x.dtype)
-        largest = None if largest is None else common.round_to(largest * factors, refs.x.dtype)
+        factors = norm_factors(load_columns(refs.x, all_inputs, layout), plan.eps)
+        x = round_to(layouts.scale_rows(x, factors, layout), refs.x.dtype)
+        largest = None if largest is None else round_to(largest * factors, refs.x.dtype)
     if largest is not None:
         scales = scales_for(largest, FP8)
         _store_padded(memory.token_scales, scales, layout.reduce(1))

@@ -22,6 +22,7 @@ from transom.pallas_kernels.linear.sm90.tiles import SQUARES_WIDTH, ProjectionPl
 from transom.pallas_kernels.mosaic.hardware import WGMMA_ROWS
 from transom.pallas_kernels.mosaic.launch import await_inputs
 from transom.pallas_kernels.mosaic.layouts import Index, Ref, Slice, broadcast, iota, load_untiled, scale_rows, swizzled
+from transom.pallas_kernels.norm.sm90 import inverse_rms
 
 _LAYOUT = plgpu.Layout.WGMMA
 _Sums = tuple[list[jax.Array], jax.Array | None]  # The product for each part, and with a norm, the sums of squares.
@@ -119,7 +120,7 @@ def batch_kernel(refs: ProjectionRefs, out: Ref, memory: _Memory, *, plan: Proje
         sums, squares = _reduce_scatter(sums, squares, memory, rank)
 
     if squares is not None:
-        sums = [scale_rows(total, common.inverse_rms(squares, in_size, plan.eps), _LAYOUT) for total in sums]
+        sums = [scale_rows(total, inverse_rms(squares, in_size, plan.eps), _LAYOUT) for total in sums]
     if refs.bias is not None:
         sums = [total + _load_into_every_row(refs.bias.at[strip]) for total, strip in zip(sums, strips, strict=True)]
     y = plan.gate(sums[0]) * sums[1] if plan.gate else sums[0]

@@ -57,7 +57,7 @@ def calls(tmp_path):
         split = {"sharded": (devices or 1) > 1, "tensor_parallel_size": devices or 1}
         config = plan_step(*probe.runner.modules[:2], HOPPER, attention, **split)
         text = probe.traced_step(bucket, config).lower(lowering_platforms=("cuda",)).as_text()
-        assert ("mosaic_gpu" in text) == (backend != "xla" and not batch_invariant)
+        assert ("mosaic_gpu" in text) == (backend != "xla" and dtype != "float32")
         return [text.count(f"call @{name}") for name in kernels]
 
     return count
@@ -138,16 +138,31 @@ def test_asking_for_xla_turns_off_every_mosaic_kernel(calls):
     assert calls({"model_type": "gpt_oss"} | EXPERTS, backend="xla") == [0, 0, 3, 0]
 
 
-@pytest.mark.parametrize("decode_steps", [0, 8])
-def test_a_batch_invariant_step_uses_only_the_invariant_forms(calls, decode_steps):
-    fields = {"model_type": "gpt_oss", "num_hidden_layers": 1} | EXPERTS
-    kernels = ["invariant_attention", "xla_attention", "tiled_matmul"]
-    assert calls(fields, kernels=kernels, batch_invariant=True, **shape_of(decode_steps)) == [1, 0, 6]
+@pytest.mark.parametrize(
+    ("decode_steps", "dtype", "expected"),
+    [(0, "float32", [1, 6, 0, 0, 0, 0, 0]), (8, "bfloat16", [0, 1, 1, 3, 3, 2, 0])],
+)
+def test_a_batch_invariant_step_uses_only_the_invariant_forms(calls, decode_steps, dtype, expected):
+    fields = {"model_type": "gpt_oss", "num_hidden_layers": 1, "hidden_size": 512} | EXPERTS
+    kernels = ["invariant_attention", "tiled_matmul", "mosaic_attention", "mosaic_invariant_matmul", "mosaic_rms_norm"]
+    kernels += ["mosaic_grouped_matmul", "mosaic_projection"]
+    assert calls(fields, kernels=kernels, batch_invariant=True, dtype=dtype, **shape_of(decode_steps)) == expected
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [({"backend": "xla"}, 'attention_backend="xla"'), ({"page_size": 8}, "page_size=8"), ({}, "a draft tree")],
+)
+def test_what_would_part_a_batch_invariant_step_from_hoppers_training_pass_is_refused(calls, options, named, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(SIZES | {"medusa_num_heads": 3}))
+    proposer = None if options else transom.Medusa(tmp_path, load_format="dummy")
+    with pytest.raises(ValueError, match=f"does not cover {named}"):
+        calls({"model_type": "llama"}, batch_invariant=True, speculative=proposer, **options)
 
 
 def test_steps_and_the_training_pass_ask_a_gpu_for_the_same_invariant_matmuls(tmp_path, monkeypatch):
     config = SIZES | EXPERTS | {"model_type": "gpt_oss", "num_hidden_layers": 1}
-    model = transom.load(tmp_path, config=config, load_format="dummy", dtype="bfloat16")
+    model = transom.load(tmp_path, config=config, load_format="dummy", dtype="float32")  # Which has no kernels.
     for module in ("in_jit", "training"):
         monkeypatch.setattr(f"transom.engine.{module}.device_of", lambda model: HOPPER)
 
@@ -166,6 +181,16 @@ def test_steps_and_the_training_pass_ask_a_gpu_for_the_same_invariant_matmuls(tm
     assert matmuls(rollout, 70, 3) == matmuls(loss, 2, 300) == expected
     with pretended_cudnn():
         assert matmuls(jax.grad(loss), 2, 300) > expected
+
+
+def test_a_batch_invariant_gradient_runs_hoppers_kernels_forward(tmp_path, monkeypatch):
+    config = SIZES | {"model_type": "gemma3_text", "num_hidden_layers": 1, "hidden_size": 512}
+    model = transom.load(tmp_path, config=config, load_format="dummy", dtype="bfloat16")
+    monkeypatch.setattr("transom.engine.training.device_of", lambda model: HOPPER)
+    gradient = jax.jit(jax.grad(lambda *args: transom.logprobs(*args, batch_invariant=True).sum()))
+    text = gradient.trace(model, np.ones((2, 30), int)).lower(lowering_platforms=("cuda",)).as_text()
+    assert all(f"call @mosaic_{name}" in text for name in ("attention", "invariant_matmul", "rms_norm"))
+    assert "tiled_matmul" not in text
 
 
 def test_projections_stay_fused_where_attention_falls_back(calls):

@@ -21,8 +21,9 @@ class Scripted(transom.Proposer):
 
     def __init__(self, results, right, parents=CHAIN):
         texts = [each.prompt_token_ids + out.token_ids for each in results for out in each.outputs]
-        self.texts = jnp.array([[-1] * 3 + text + [0] * (300 - len(text)) for text in texts])
-        self.right = jnp.array(np.resize(right, 300))
+        width = 300 * (1 + max(map(len, texts)) // 300)
+        self.texts = jnp.array([[-1] * 3 + text + [0] * (width - len(text)) for text in texts])
+        self.right = jnp.array(np.resize(right, width))
         self.parents = parents
 
     def propose(self, context):

@@ -16,9 +16,9 @@ from transom.pallas_kernels.formats import FP8
 from transom.pallas_kernels.linear.problem import Projection
 from transom.pallas_kernels.linear.sm90.gemv import gemv_memory
 from transom.pallas_kernels.linear.sm90.launch import mosaic_projection
-from transom.pallas_kernels.linear.sm90.norm_quant import mosaic_norm_quant
 from transom.pallas_kernels.linear.sm90.small_batch import batch_memory
 from transom.pallas_kernels.linear.sm90.tiles import GEMV_TOKENS, ProjectionPlan, ProjectionTiles, projection_tiles
+from transom.pallas_kernels.norm.sm90 import mosaic_norm_quant
 from transom.pallas_kernels.target import Target
 
 EPS = 0.5

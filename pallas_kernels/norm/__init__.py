@@ -1,0 +1,1 @@
+"""The RMS norm, which the other operations share."""
