@@ -74,6 +74,17 @@ def row_axes(batch: int) -> Axes:
     return axes
 
 
+def token_axes(tokens: int) -> Axes:
+    """Returns the axes of the pass being traced over which its tokens are split: the data axes, if they divide them."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return () if tokens % span(mesh, data_axes(mesh)) else data_axes(mesh)
+
+
+def weight_spec(weight: jax.Array, *, row_parallel: bool) -> PartitionSpec:
+    """Returns the sharding of a linear layer's weight in the pass being traced."""
+    return leaf_spec(f"{_ROW_PARALLEL[0] if row_parallel else 'up_proj'}.weight", weight, *splitting())
+
+
 def leaf_spec(name: str, leaf: jax.Array | jax.ShapeDtypeStruct, axes: Axes, count: int) -> PartitionSpec:
     """Returns a parameter's sharding: along the first suitable axis that `count` divides, or else replicated."""
     path = ["", *name.split(".")]  # So that a top-level parameter has a parent too.

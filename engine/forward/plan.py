@@ -19,6 +19,7 @@ from transom.pallas_kernels.attention.api import ATTENTION
 from transom.pallas_kernels.attention.problem import Problem
 from transom.pallas_kernels.formats import FP8
 from transom.pallas_kernels.kv_write.api import KV_WRITE
+from transom.pallas_kernels.linear.problem import LinearProblem
 from transom.pallas_kernels.ssm.api import SCAN, ScanProblem
 from transom.pallas_kernels.target import Choice, Target
 
@@ -136,7 +137,7 @@ def plan_attention(
             problems=problems,
             target=target,
             choices=tuple(target.choose(ATTENTION, problem) for problem in problems),
-            other_choices=_other_choices(found, problems, target),
+            other_choices=_other_choices(found, problems, target, tensor_parallel_size),
             tensor_parallel_size=tensor_parallel_size,
             first_state=first_state,
             endless=endless,
@@ -154,7 +155,7 @@ def plan_attention(
     return dataclasses.replace(plan(own, layout.places, 0, rope_length), for_draft=for_draft)
 
 
-def _other_choices(spec: ModelSpec, problems: Sequence[Problem], target: Target) -> tuple[Choice, ...]:
+def _other_choices(spec: ModelSpec, problems: Sequence[Problem], target: Target, devices: int) -> tuple[Choice, ...]:
     """Returns what serves the KV writes, scans, linear layers and experts, for a few typical sizes of step."""
     choices = []
     for layer, problem in zip(spec.attention, problems, strict=True):
@@ -163,7 +164,8 @@ def _other_choices(spec: ModelSpec, problems: Sequence[Problem], target: Target)
             choices.append(target.choose(KV_WRITE, problem) if layer.rope else no_rope)
     choices += [target.choose(SCAN, ScanProblem(layer, longest)) for layer in spec.recurrent for longest in (1, None)]
     for operation, traced in spec.operations:
-        choices += [target.choose(operation, dataclasses.replace(traced, tokens=tokens)) for tokens in _TYPICAL_TOKENS]
+        share = traced.share(devices) if isinstance(traced, LinearProblem) else traced
+        choices += [target.choose(operation, dataclasses.replace(share, tokens=tokens)) for tokens in _TYPICAL_TOKENS]
     return tuple(dict.fromkeys(choices))
 
 

@@ -62,7 +62,7 @@ class Gemma4Attention(nnx.Module):
         kv = []
         if self.k_norm is not None:
             kv = [self.k_norm(qkv[:, :, group]), pinned(normalize(qkv[:, :, -1], self.k_norm.eps).astype(x.dtype))]
-        return project(self.o_proj, ctx.attend(q, *kv, **self.spec.options).reshape(len(x), -1), ctx)
+        return project(self.o_proj, ctx.attend(q, *kv, **self.spec.options).reshape(len(x), -1), ctx, row_parallel=True)
 
 
 class Gemma4Router(nnx.Module):

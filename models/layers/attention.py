@@ -64,7 +64,7 @@ class Attention(nnx.Module):
         out = ctx.attend(q, k, qkv[:, :, -1], qk_norm=qk_norm, sinks=sinks, alibi_slopes=slopes, **self.spec.options)
         if gate is not None:
             out = pinned(out * activated(jax.nn.sigmoid, gate))
-        return project(self.o_proj, out.reshape(len(x), -1), ctx, residual=residual)
+        return project(self.o_proj, out.reshape(len(x), -1), ctx, residual=residual, row_parallel=True)
 
     def _head_norms(self) -> QKNorm | None:
         """Returns the norms for `attend` to fuse, if they are plain RMS norms of each head. They replace `adjusted`."""

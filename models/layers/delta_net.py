@@ -46,7 +46,7 @@ class DeltaNet(nnx.Module):
         y = ctx.recur(GatedDelta(spec=self.spec, inputs=qkv, gates=gates, conv_weight=self.conv1d.weight[:, 0].T))
         normed = normalize(y.reshape(len(x), self.spec.heads, -1), self.norm.eps) * self.norm.weight[None, None]
         gated = normed.reshape(y.shape) * jax.nn.silu(z.astype(jnp.float32))
-        return project(self.out_proj, gated.astype(x.dtype), ctx, residual=residual)
+        return project(self.out_proj, gated.astype(x.dtype), ctx, residual=residual, row_parallel=True)
 
     def _projected(self, x: jax.Array, ctx: ForwardContext, norm: RMSNorm) -> list[jax.Array]:
         """Returns q, k and v side by side, z, b and a. Every device has all of the first, for the convolution."""

@@ -12,6 +12,7 @@ from transom.models.layers.lora import LoRA
 from transom.models.layers.norm import RMSNorm
 from transom.models.params import parameter
 from transom.models.sharding import splitting
+from transom.models.split_linear import split_linear
 from transom.pallas_kernels.invariant.arithmetic import pinned
 from transom.pallas_kernels.linear import api as linear_api
 from transom.pallas_kernels.linear import xla
@@ -78,17 +79,20 @@ def project(
     norm: RMSNorm | None = None,
     gate: Gate | None = None,
     residual: jax.Array | None = None,
+    row_parallel: bool = False,
 ) -> jax.Array:
     """Returns `residual + linear(norm(x))`. With `gate`, `linear` yields `[2, size]`: the gate, then what it gates.
 
     The context's target may run all of that as one kernel. Where a user has put a module of their own in the place
-    of the layer or the norm, each part is called in turn.
+    of the layer or the norm, each part is called in turn. `row_parallel` marks a layer that tensor parallelism splits
+    by its inputs, such as `o_proj`, which takes neither a norm nor a gate.
     """
     if type(linear) is not Linear or not (norm is None or type(norm) is RMSNorm):
         return xla.epilogue(linear(x if norm is None else norm(x)), None, gate, residual)
     gain = None if norm is None else norm.weight[...]
     eps, offset = (norm.eps, norm.offset) if norm else (0.0, 0.0)
-    run = functools.partial(linear_api.linear, target=ctx.target, eps=eps, offset=offset)
+    layer = split_linear if ctx.target.sharded else linear_api.linear
+    run = functools.partial(layer, target=ctx.target, eps=eps, offset=offset, row_parallel=row_parallel)
     if not linear.adapters:
         return run(linear.operands(x, gain, residual), gate=gate)
 

@@ -65,4 +65,6 @@ class MambaMixer(nnx.Module):
         )
         gated = ctx.recur(mamba) * jax.nn.silu(gate.astype(jnp.float32))
         normed = normalize(gated.reshape(len(x), spec.groups, -1), self.norm.eps).reshape(gated.shape)  # By group.
-        return project(self.out_proj, (normed * self.norm.weight[None]).astype(x.dtype), ctx, residual=residual)
+        return project(
+            self.out_proj, (normed * self.norm.weight[None]).astype(x.dtype), ctx, residual=residual, row_parallel=True
+        )

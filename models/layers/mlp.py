@@ -54,7 +54,7 @@ class MLP(nnx.Module):
     ) -> jax.Array:
         """Returns `residual + mlp(norm(x))`."""
         inner = self.activation(project(self.up_proj, x, ctx, norm=norm).astype(jnp.float32))
-        return project(self.down_proj, pinned(inner.astype(x.dtype)), ctx, residual=residual)
+        return project(self.down_proj, pinned(inner.astype(x.dtype)), ctx, residual=residual, row_parallel=True)
 
 
 class GatedMLP(nnx.Module):
@@ -75,4 +75,4 @@ class GatedMLP(nnx.Module):
     ) -> jax.Array:
         """Returns `residual + mlp(norm(x))`."""
         inner = project(self.gate_up_proj, x, ctx, norm=norm, gate=self.activation)
-        return project(self.down_proj, inner, ctx, residual=residual)
+        return project(self.down_proj, inner, ctx, residual=residual, row_parallel=True)

@@ -16,7 +16,7 @@ from transom.models.context import ForwardContext, scoped
 from transom.models.layers.linear import Linear
 from transom.models.layers.mlp import Activation
 from transom.models.params import FLOAT32, Float32Param, parameter
-from transom.models.sharding import data_axes, on_each_device, span, splitting
+from transom.models.sharding import on_each_device, splitting, token_axes
 from transom.pallas_kernels.invariant.arithmetic import divide, pinned, total
 from transom.pallas_kernels.linear.xla import NO_FP8_GRADIENT, matmul, to_fp8
 from transom.pallas_kernels.moe.api import Grouping, grouped_matmul
@@ -155,10 +155,8 @@ class _Experts(nnx.Module):
             results = local.down_proj(local.inner(grouping.gather(x), grouping, ctx.target), grouping, ctx.target)
             return total(pinned(grouping.scatter(results) * weights[..., None]), axis=1)[None]
 
-        mesh = jax.sharding.get_abstract_mesh()
-        batch_axes = data_axes(mesh)
         by_expert = axes if shards > 1 else None
-        by_token = batch_axes if batch_axes and len(x) % span(mesh, batch_axes) == 0 else None
+        by_token = token_axes(len(x))
         in_specs = (jax.P(by_expert),) * 2 + (jax.P(by_token),) * 3
         first_experts = np.arange(0, count, count // shards, dtype=np.int32)
         sums = on_each_device(run, in_specs, jax.P(by_expert, by_token))(self, first_experts, x, chosen, weights)

@@ -21,10 +21,19 @@ _MAX_PER_TOKEN = 16 * 1024  # Values of a token that fit in the registers of a b
 
 
 def linear(
-    operands: Projection, target: Target, *, eps: float = 0, offset: float = 0, gate: Gate | None = None
+    operands: Projection,
+    target: Target,
+    *,
+    eps: float = 0,
+    offset: float = 0,
+    gate: Gate | None = None,
+    row_parallel: bool = False,
 ) -> jax.Array:
-    """Returns `residual + gate(norm(x) @ weight + bias)`. The weight, scales and bias may have several output axes."""
-    problem = LinearProblem.of(operands, eps=eps, offset=offset, gate=gate)
+    """Returns `residual + gate(norm(x) @ weight + bias)` on one device.
+
+    The weight, scales and bias may have several output axes. `row_parallel` only describes the layer to `target`.
+    """
+    problem = LinearProblem.of(operands, eps=eps, offset=offset, gate=gate, row_parallel=row_parallel)
     return LINEAR.implementation(target.choose(LINEAR, problem).backend)(operands, problem, target)
 
 
@@ -32,8 +41,6 @@ def _kernel_obstacle(problem: LinearProblem, target: Target) -> str | None:
     """Returns why none of this operation's Mosaic kernels can run, or None."""
     if obstacle := target.sm90_obstacle:
         return obstacle
-    if target.sharded:
-        return "the fused kernels run on one device, not on a mesh"
     if target.differentiable:
         return "the fused kernels have no gradient"
     if problem.dtype not in _16_BITS:
@@ -123,7 +130,7 @@ def _norm_quant_then_xla(operands: Projection, problem: LinearProblem, target: T
 
 def _xla(operands: Projection, problem: LinearProblem, target: Target) -> jax.Array:
     with arithmetic_for(target):
-        return xla.linear(operands, eps=problem.eps, offset=problem.offset, gate=problem.gate, sharded=target.sharded)
+        return xla.linear(operands, eps=problem.eps, offset=problem.offset, gate=problem.gate)
 
 
 LINEAR: Operation[LinearProblem] = Operation(

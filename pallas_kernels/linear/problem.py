@@ -37,9 +37,12 @@ class LinearProblem:
     eps: float
     offset: float  # Added to the norm's gain.
     gate: Gate | None
+    row_parallel: bool  # Tensor parallelism splits its inputs, and not its outputs. It then has no norm and no gate.
 
     @classmethod
-    def of(cls, operands: Projection, *, eps: float, offset: float, gate: Gate | None) -> "LinearProblem":
+    def of(
+        cls, operands: Projection, *, eps: float, offset: float, gate: Gate | None, row_parallel: bool
+    ) -> "LinearProblem":
         weight = operands.weight
         out_shape = weight.shape[:-1] if weight.dtype == FP8 else weight.shape[1:]
         return cls(
@@ -52,7 +55,14 @@ class LinearProblem:
             eps=eps,
             offset=offset,
             gate=gate,
+            row_parallel=row_parallel,
         )
+
+    def share(self, devices: int) -> "LinearProblem":
+        """Returns what each device computes under tensor parallelism."""
+        if self.row_parallel:
+            return dataclasses.replace(self, in_size=-(-self.in_size // devices))
+        return dataclasses.replace(self, out_shape=(-(-self.out_size // devices),))
 
     @property
     def out_size(self) -> int:

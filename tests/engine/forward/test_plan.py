@@ -22,17 +22,19 @@ def model(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("options", "sharded", "in_mosaic", "reason"),
+    ("options", "devices", "in_mosaic", "reason"),
     [
-        ({}, False, OPERATIONS, "multiples of 8 up to 64"),
-        ({"page_size": 8}, False, {"linear", "moe"}, "multiples of 16 tokens, not 8"),
-        ({}, True, OPERATIONS - {"linear"}, "not on a mesh"),
-        ({"attention_backend": "xla"}, False, set(), "asked for by name"),
+        ({}, 1, OPERATIONS, "multiples of 8 up to 64"),
+        ({"page_size": 8}, 1, {"linear", "moe"}, "multiples of 16 tokens, not 8"),
+        ({}, 2, OPERATIONS, "multiples of 8 up to 64"),
+        ({}, 8, OPERATIONS - {"linear"}, "no tiles of the fused kernels fit a matrix of 16 x 128"),
+        ({"attention_backend": "xla"}, 1, set(), "asked for by name"),
     ],
 )
-def test_each_operation_is_chosen_on_its_own_and_says_why(model, monkeypatch, options, sharded, in_mosaic, reason):
+def test_each_operation_is_chosen_on_its_own_and_says_why(model, monkeypatch, options, devices, in_mosaic, reason):
     monkeypatch.setattr("transom.pallas_kernels.target.has_mosaic", lambda: True)
-    kernels = plan_step(model, None, HOPPER, AttentionOptions(**options), sharded=sharded).attention.kernels
+    split = {"sharded": devices > 1, "tensor_parallel_size": devices}
+    kernels = plan_step(model, None, HOPPER, AttentionOptions(**options), **split).attention.kernels
     assert {choice.operation for choice in kernels} == OPERATIONS
     assert {choice.operation for choice in kernels if choice.backend == "mosaic"} == in_mosaic
     assert any(reason in choice.reason for choice in kernels if choice.backend == "xla")

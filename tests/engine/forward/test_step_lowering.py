@@ -104,11 +104,12 @@ def test_a_delta_net_decodes_with_its_kernel_on_one_device(calls, decode_steps, 
         ("relu", 3, None, 3),
         ("silu", 16, None, 0),
         ("silu", 1, 1, 4),
-        ("silu", 1, 2, 0),
+        ("silu", 1, 2, 4),
     ],
 )
-def test_a_few_tokens_on_one_device_get_fused_projections(calls, activation, seqs, devices, expected):
+def test_a_few_tokens_get_fused_projections(calls, activation, seqs, devices, expected):
     fields = {"model_type": "llama", "num_hidden_layers": 1, "hidden_act": activation}
+    fields |= {"intermediate_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
     assert calls(fields, kernels=["mosaic_projection"], devices=devices, tokens=seqs, seqs=seqs) == [expected]
 
 
