@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from transom.pallas_kernels.formats import LARGEST, Pages, ScaledPages
-from transom.pallas_kernels.mosaic.hardware import WGMMA_ROWS
+from transom.pallas_kernels.mosaic.hardware import MMA_TILE, WGMMA_ROWS
 from transom.pallas_kernels.target import Target
 
 HEAD_DIMS = (64, 80, 96, 128, 256)
+WIDE_HEAD = 512  # Only the portable kernel has room for it, since its warps can divide a head's columns.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -45,24 +46,25 @@ class PagedProblem:
 
 def sm90_obstacle(problem: PagedProblem, target: Target) -> str | None:
     """Returns why Hopper's kernels cannot read or write these pages, or None if they can."""
-    return target.sm90_obstacle or _shape_obstacle(problem)
+    return target.sm90_obstacle or _shape_obstacle(problem, HEAD_DIMS, WGMMA_ROWS)
 
 
 def sm80_obstacle(problem: PagedProblem, target: Target) -> str | None:
-    """Returns the same for the portable kernel. It has Hopper's limits, so a model gets both kernels or neither."""
-    return target.sm80_obstacle or _shape_obstacle(problem)
+    """Returns the same for the portable kernel."""
+    rows = MMA_TILE if problem.head_dim == WIDE_HEAD else WGMMA_ROWS
+    return target.sm80_obstacle or _shape_obstacle(problem, (*HEAD_DIMS, WIDE_HEAD), rows)
 
 
-def _shape_obstacle(problem: PagedProblem) -> str | None:
+def _shape_obstacle(problem: PagedProblem, head_dims: tuple[int, ...], rows: int) -> str | None:
     if problem.dtype not in (jnp.bfloat16, jnp.float16):
         return f"the Mosaic kernel takes bfloat16 or float16, not {problem.dtype}"
     if problem.kv_dtype not in (problem.dtype, *LARGEST):
         return f"the Mosaic kernel needs pages of FP8, int8 or the queries' {problem.dtype}, not {problem.kv_dtype}"
-    if problem.head_dim not in HEAD_DIMS:
-        return f"the Mosaic kernel takes head sizes {HEAD_DIMS}, not {problem.head_dim}"
+    if problem.head_dim not in head_dims:
+        return f"the Mosaic kernel takes head sizes {head_dims}, not {problem.head_dim}"
     unit = 32 if problem.scaled else 16  # TMA writes to multiples of 128 bytes, which is 32 scales.
     if problem.page_size % unit:
         return f"the Mosaic kernel takes these pages in multiples of {unit} tokens, not {problem.page_size}"
-    if problem.group > WGMMA_ROWS:  # A token's query heads must fit in the rows of one wgmma.
-        return f"the Mosaic kernel takes at most {WGMMA_ROWS} query heads per KV head, not {problem.group}"
+    if problem.group > rows:  # A token's query heads must fit in the rows of one block.
+        return f"the Mosaic kernel takes at most {rows} query heads per KV head, not {problem.group}"
     return None

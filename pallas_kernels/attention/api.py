@@ -15,7 +15,7 @@ from transom.pallas_kernels.attention.problem import Operands, Options, Problem,
 from transom.pallas_kernels.attention.tiles import MosaicTiles, PortableTiles, invariant_tiles, tuned_tiles
 from transom.pallas_kernels.attention.xla import xla_attention
 from transom.pallas_kernels.formats import FP8, Pages, to_stored
-from transom.pallas_kernels.paged import sm80_obstacle, sm90_obstacle
+from transom.pallas_kernels.paged import WIDE_HEAD, sm80_obstacle, sm90_obstacle
 from transom.pallas_kernels.target import Implementation, Operation, Target, device_of, resolve_target
 
 
@@ -181,11 +181,18 @@ def _portable(operands: Operands, *, options: Options, tiles: PortableTiles) -> 
     return portable_attention(operands, options=options, tiles=tiles)
 
 
+def _portable_obstacle(problem: Problem, target: Target) -> str | None:
+    is_wide_prefill = problem.head_dim == WIDE_HEAD and problem.ragged and not problem.tree
+    if is_wide_prefill and target.backend == "auto" and not target.sm80_obstacle:
+        return f"for heads of {WIDE_HEAD} the kernel's blocks hold too few queries to prefill"
+    return sm80_obstacle(problem, target)
+
+
 ATTENTION: Operation[Problem] = Operation(
     "attention",
     (
         Implementation("mosaic", _sm90, sm90_obstacle, batch_invariant=True),
-        Implementation("portable", _portable, sm80_obstacle),
+        Implementation("portable", _portable, _portable_obstacle),
         Implementation("xla", xla_attention),
         Implementation("invariant", invariant_attention, batch_invariant=True),
     ),

@@ -12,6 +12,7 @@ import jax
 from transom.pallas_kernels.attention.problem import Problem
 from transom.pallas_kernels.formats import value_dtype
 from transom.pallas_kernels.mosaic.hardware import MMA_ROWS, MMA_TILE, WARPS, WGMMA_ROWS
+from transom.pallas_kernels.paged import WIDE_HEAD
 from transom.pallas_kernels.target import Target
 from transom.pallas_kernels.tuning.autotune import recall
 
@@ -185,6 +186,8 @@ def portable_bytes(problem: Problem, tiles: PortableTiles) -> int:
 
 def _portable_rows(problem: Problem) -> list[int]:
     """Returns the heights that hold a token's query heads, and whose warps can divide the head's columns in eights."""
+    if problem.head_dim == WIDE_HEAD:  # More rows would not fit in registers.
+        return [MMA_TILE]
     by_rows = (warps for warps in (1, 2, 4) if problem.head_dim % (WARPS // warps * MMA_ROWS) == 0)
     return [warps * MMA_TILE for warps in by_rows if warps * MMA_TILE >= problem.group]
 

@@ -79,7 +79,7 @@ def test_every_layer_uses_the_mosaic_kernels(calls, model_type, decode_steps, kv
         ({"model_type": "gpt_oss", "quantization_config": {"quant_method": "fp8"}} | EXPERTS, [3, 3, 0, 6]),
         ({"model_type": "bloom", "hidden_size": 192}, [3, 0, 0, 0]),
         ({"model_type": "nemotron_h", "hybrid_override_pattern": "M*", "mamba_num_heads": 8}, [1, 0, 0, 0]),
-        ({"model_type": "gemma4_text", "vocab_size_per_layer_input": 64}, [2, 2, 1, 0]),
+        ({"model_type": "gemma4_text", "vocab_size_per_layer_input": 64}, [2, 2, 0, 0]),  # And the portable one.
     ],
     ids=lambda each: each["model_type"] if isinstance(each, dict) else "",
 )

@@ -188,7 +188,7 @@ def gpu(capability):
         ("9.0", False, {}, "needs JAX 0.11.2"),
         ("9.0", True, {"dtype": np.dtype("float32")}, "not float32"),
         ("9.0", True, {"kv_dtype": np.dtype("float32")}, "not float32"),
-        ("9.0", True, {"head_dim": 512}, "not 512"),
+        ("9.0", True, {"head_dim": 384}, "not 384"),
         ("9.0", True, {"page_size": 4}, "not 4"),
         ("9.0", True, {"kv_dtype": np.dtype("int8"), "scaled": True}, "multiples of 32 tokens, not 16"),
         ("9.0", True, {"group": 71}, "not 71"),
@@ -210,6 +210,12 @@ def test_the_dispatcher_says_why_once(monkeypatch, caplog, capability, new_jax, 
             Target.of(device, "mosaic").choose(ATTENTION, problem)
 
 
+def test_heads_of_512_decode_in_the_portable_kernel_and_prefill_in_xla(monkeypatch):
+    monkeypatch.setattr(target, "has_mosaic", lambda: True)
+    problems = (dataclasses.replace(PROBLEM, head_dim=512, ragged=ragged) for ragged in (False, True))
+    assert [Target.of(gpu("9.0")).choose(ATTENTION, problem).backend for problem in problems] == ["portable", "xla"]
+
+
 @pytest.mark.parametrize(("capability", "backend"), [("8.0", "auto"), ("12.0", "auto"), ("9.0", "portable")])
 def test_other_cards_get_the_portable_kernel_and_no_warning(monkeypatch, caplog, capability, backend):
     monkeypatch.undo()  # Of `_quiet_fallbacks`.
@@ -217,7 +223,7 @@ def test_other_cards_get_the_portable_kernel_and_no_warning(monkeypatch, caplog,
     card = Target.of(gpu(capability), backend)
     assert [card.choose(operation, PROBLEM).backend for operation in (ATTENTION, KV_WRITE)] == ["portable", "xla"]
     assert not caplog.records
-    with pytest.raises(ValueError, match=r'"portable" cannot run: .* not 512'):
-        dataclasses.replace(card, backend="portable").choose(ATTENTION, dataclasses.replace(PROBLEM, head_dim=512))
+    with pytest.raises(ValueError, match=r'"portable" cannot run: .* not 384'):
+        dataclasses.replace(card, backend="portable").choose(ATTENTION, dataclasses.replace(PROBLEM, head_dim=384))
     with pytest.raises(ValueError, match="needs a Hopper GPU"):
         Target.of(gpu("8.9"), "mosaic").choose(ATTENTION, PROBLEM)

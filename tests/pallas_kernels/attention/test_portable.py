@@ -50,6 +50,13 @@ def test_other_tiles(kernel, execute, changes):
 
 
 @pytest.mark.parametrize("execute", EXECUTE)
+def test_heads_of_512(kernel, execute):
+    case = Case((70, 9), (3, 1), kv_heads=1, group=8, head_dim=512, tree_words=1)
+    arrays, keywords, expected = case.build()
+    case.check(execute(kernel(keywords), *arrays), expected)
+
+
+@pytest.mark.parametrize("execute", EXECUTE)
 @pytest.mark.parametrize("kv_dtype", [FP8, "int8"])
 def test_every_8_bit_number_is_dequantised_exactly(kernel, execute, kv_dtype):
     numbers = np.nan_to_num(np.arange(256, dtype=np.uint8).view(kv_dtype).astype(np.float32))
