@@ -1,6 +1,7 @@
 """What the fused linear kernels share: their operands, their prefetch, and the sum across a cluster."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, cast
 
@@ -14,6 +15,7 @@ from transom.pallas_kernels.linear.sm90.tiles import ProjectionTiles
 from transom.pallas_kernels.mosaic.layouts import Index, Ref, load_untiled
 
 CLUSTER_AXIS = "split"
+_WIDEST_BOX = 256  # The most elements that TMA moves along an axis. More abort the process when the kernel is launched.
 
 
 class ProjectionRefs(NamedTuple):
@@ -33,7 +35,9 @@ def prefetch(weight_tiles: Callable[[jax.Array], list[Ref]], steps: int) -> None
     @pl.loop(0, steps)
     def _prefetch_step(step: jax.Array) -> None:
         for tile in weight_tiles(step):
-            plgpu.async_prefetch(tile)
+            width = math.gcd(tile.shape[1], _WIDEST_BOX)
+            for column in range(0, tile.shape[1], width):
+                plgpu.async_prefetch(tile.at[:, pl.ds(column, width)])
 
 
 def cluster_rank(tiles: ProjectionTiles) -> Index:
