@@ -100,6 +100,7 @@ def _samples(layer: Problem) -> dict[str, tuple[Operands, Options]]:
     return {
         "decoding": (prefill._replace(q=q[: len(_KV_LENS)], cu_q_lens=None), options),
         "a prefill": (prefill, options),
+        "a tree": (prefill._replace(skips=skips), options),
         "a tree with a window and biases": (
             prefill._replace(skips=skips, sinks=per_head, alibi_slopes=per_head),
             dataclasses.replace(options, window=40, soft_cap=3.0),

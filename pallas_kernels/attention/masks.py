@@ -24,7 +24,8 @@ def distances(
         from_key = jnp.where(bit < WORD_BITS, lax.shift_right_logical(word, jnp.clip(bit, 0, WORD_BITS - 1)), 0)
         if exact:
             distance -= _count_bits(from_key)
-        distance = jnp.where((bit >= 0) & ((from_key & 1) != 0), -1, distance)
+        # With the constant first, Mosaic would give the result the condition's type, which is unsigned.
+        distance = jnp.where((bit < 0) | ((from_key & 1) == 0), distance, -1)
     return distance
 
 

@@ -22,6 +22,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(not TOOLCHAIN, reason="CUDA_T
 @pytest.mark.parametrize("capability", ["8.0", "8.6", "8.9", "10.0", "12.0"])
 def test_ptxas_accepts_it_and_it_fits_the_least_shared_memory(capability):
     names = [*list(CASES)[::4], "everything"] if capability == "8.0" else SOME
+    names = ["tree", *names[1:]] if capability == "8.6" else names
     command = [sys.executable, "-m", "tests.support.cross_compile", capability, *names]
     env = os.environ | {"PYTHONPATH": os.pathsep.join([TOOLCHAIN, *sys.path])}
     done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
@@ -31,5 +32,7 @@ def test_ptxas_accepts_it_and_it_fits_the_least_shared_memory(capability):
     assert set(targets) == {capability.replace(".", "")}
     assert "mma.sync" in done.stdout
     assert not re.findall(r"wgmma|tcgen05|cp\.async\.bulk|e4m3", done.stdout)
+    if capability == "8.6":  # A comparison that Mosaic takes for unsigned would remove the mask and its bit count.
+        assert str(0x01010101) in done.stdout
     sizes = [int(size) for size in re.findall(r"smem_scratch_bytes=(\d+)", done.stdout)]
     assert 0 < max(sizes) <= 99 * 1024
