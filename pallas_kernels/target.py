@@ -129,8 +129,8 @@ class Target:
         has_portable = "portable" in by_backend
         if is_xla and has_portable and not self.batch_invariant:
             reason = reasons[-1]  # The kernel that asks least of the device came closest.
-        # Off Hopper, XLA is no fallback for an operation that has only Hopper's kernel.
-        if is_xla and (has_portable or self.sm90_obstacle is None):
+        # Off Hopper, XLA is no fallback for an operation that has only Hopper's kernel. Nor is it under invariance.
+        if is_xla and (has_portable or (self.sm90_obstacle is None and not self.batch_invariant)):
             log_fallback(reason, costly=self.platform == "gpu")
         return Choice(operation.name, implementation.backend, reason)
 
