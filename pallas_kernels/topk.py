@@ -13,6 +13,8 @@ from transom.pallas_kernels.target import Target
 Weigh = Callable[[jax.Array], jax.Array]
 
 _FAN_OUT = 16
+# A loop in the search would keep the whole enclosing conditional out of the CUDA graph, and make the host wait for it.
+_UNROLLING_PLATFORMS = {"gpu"}
 _SIGN = np.uint32(1 << 31)
 
 
@@ -72,8 +74,8 @@ def search_threshold(x: jax.Array, weigh: Weigh, goal: jax.Array, target: Target
         totals = total(lax.optimization_barrier(jnp.stack(parts)))  # One kernel for all, not one for each.
         return known + unit * (totals >= goal[None]).sum(axis=0, dtype=jnp.uint32)
 
-    # A loop would keep the whole enclosing conditional out of the CUDA graph, and make the host wait for it.
-    return _from_rank(lax.fori_loop(0, -(-32 // bits), refine, jnp.zeros(len(x), jnp.uint32), unroll=not on_cpu))
+    unroll = target.platform in _UNROLLING_PLATFORMS
+    return _from_rank(lax.fori_loop(0, -(-32 // bits), refine, jnp.zeros(len(x), jnp.uint32), unroll=unroll))
 
 
 def _from_rank(rank: jax.Array) -> jax.Array:

@@ -24,7 +24,7 @@ import jax
 import pytest
 from hypothesis import settings
 
-from tests.support.probe import building_as_on_a_gpu, share_loaded_programs
+from tests.support.probe import building_as_on_a_gpu, share_loaded_programs, unrolling_searches
 from tests.support.processes import child_env
 from transom.pallas_kernels.target import Target, default_device
 
@@ -61,8 +61,11 @@ def _private_caches(tmp_path_factory):
 
 @pytest.fixture(scope="session", autouse=True)
 def _only_the_programs_that_run():
-    """On a GPU, each of the many small engines would otherwise build all its programs."""
-    with building_as_on_a_gpu(workers=0, background=False):
+    """On a GPU, each of the many small engines would otherwise build all its programs.
+
+    Unrolling the sampler's search there would double the time to compile each. The sampler's own tests do unroll it.
+    """
+    with building_as_on_a_gpu(workers=0, background=False), unrolling_searches():
         yield
 
 

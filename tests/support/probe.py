@@ -15,6 +15,7 @@ from transom.engine.runner.compilation import key, policy
 from transom.engine.runner.compilation.disk_cache import DiskCache
 from transom.engine.runner.programs import Programs
 from transom.engine.scheduling.admission import Admission
+from transom.pallas_kernels import topk
 from transom.pallas_kernels.attention import tune
 
 
@@ -127,6 +128,11 @@ def building_as_on_a_gpu(*, workers, background=True):
     platforms = {"cpu", "gpu"} if background else set()
     with mock.patch.multiple(policy, _WORKERS={"cpu": workers, "gpu": workers}, _BACKGROUND_PLATFORMS=platforms):
         yield
+
+
+def unrolling_searches(*platforms):
+    """Names where the sampler's search is unrolled, for steps that are traced in the block."""
+    return mock.patch.object(topk, "_UNROLLING_PLATFORMS", set(platforms))
 
 
 _loaded = collections.OrderedDict()

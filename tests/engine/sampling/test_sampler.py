@@ -10,7 +10,7 @@ import torch
 import transformers
 
 import transom
-from tests.support.probe import Probe, steps_per_call
+from tests.support.probe import Probe, steps_per_call, unrolling_searches
 from tests.support.tiny import params, random_prompts
 from transom.engine.api.sampling_settings import SamplingSettings
 from transom.engine.runner.buckets import Bucket
@@ -22,6 +22,12 @@ FILTERS = [(1, 0, 1, 0), (0.7, 50, 0.9, 0), (1, 1, 1, 0), (2, 129, 1, 0), (1.3, 
 FILTERS += [(0.5, 0, 0.5, 0), (1, 0, 1, 0.05), (3, 400, 0.8, 0.3), (1, 10**9, 1e-9, 0)]
 TARGET = Target.of(jax.devices()[0])
 jitted = jax.jit(functools.partial(sample, target=TARGET, processed=True))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _as_shipped():
+    with unrolling_searches("gpu"):
+        yield
 
 
 def filtered(logits, temperature=1, top_k=0, top_p=1, min_p=0):
