@@ -52,7 +52,8 @@ class Subject:
         self.model = transom.load(self.tiny.folder, dtype="bfloat16")
         stem, *tails = random_prompts(*(self.stretch * length for length in (50, 70, 5, 90, 1, 12, 30)))
         self.prompts = [stem + tail if number % 2 == 0 else tail for number, tail in enumerate(tails)]
-        self.params = [params(ANSWER, seed=seed, **each) for seed, each in enumerate(SETTINGS)]
+        self.answer = ANSWER * self.stretch
+        self.params = [params(self.answer, seed=seed, **each) for seed, each in enumerate(SETTINGS)]
         self.llm = self.engine(page_size=4 if self.stretch == 1 else 16)
         self.alone = []
         for request in zip(self.prompts, self.params, strict=True):
@@ -62,7 +63,7 @@ class Subject:
     def engine(self, **options):
         """Returns an engine whose KV cache is too small for all the requests at once."""
         config = self.tiny.reference.config
-        length = 160 * self.stretch + 4
+        length = 164 * self.stretch
         token_bytes = 4 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
         sizes = {"max_model_len": length, "kv_cache_memory_bytes": length * token_bytes, "max_num_seqs": 3}
         sizes["max_num_batched_tokens"] = 32 * self.stretch**2
@@ -95,8 +96,8 @@ class Subject:
             whole = row, slice(used[row] - len(tokens), used[row])
             batch["tokens"][whole], batch["segment_ids"][whole] = tokens, number + 1
             for name in ("temperature", "top_k", "top_p"):
-                batch[name][row, used[row] - ANSWER : used[row]] = getattr(self.params[number], name)
-            sampled[row, used[row] - ANSWER : used[row]] = out.token_logprobs
+                batch[name][row, used[row] - self.answer : used[row]] = getattr(self.params[number], name)
+            sampled[row, used[row] - self.answer : used[row]] = out.token_logprobs
         return batch, sampled
 
 
@@ -108,6 +109,8 @@ def subjects(tmp_path_factory):
         @functools.cache
         def make(name, stretch):
             fields = FAMILIES[name] | (FOR_A_GPU if stretch > 1 else {})
+            if "sliding_window" in fields:
+                fields["sliding_window"] *= stretch
             made = Subject(Tiny.write(tmp_path_factory.mktemp(name), name, **fields), stretch)
             engines.enter_context(made.llm)
             return made
@@ -155,7 +158,7 @@ def test_scoring_gives_the_sampled_bits(subject):
         [out] = subject.alone[number].outputs
         temperature = subject.params[number].temperature
         scores = subject.llm.score([[7] * 9, subject.prompts[number] + out.token_ids], temperature=temperature)
-        assert scores[1][-ANSWER:] == out.token_logprobs
+        assert scores[1][-subject.answer :] == out.token_logprobs
 
 
 @for_families(*FAMILIES)
