@@ -16,7 +16,6 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from transom.pallas_kernels.formats import Pages, scales_for, to_stored, values_and_scales
 from transom.pallas_kernels.mosaic import layouts
-from transom.pallas_kernels.mosaic.launch import await_inputs
 from transom.pallas_kernels.mosaic.layouts import Layout, Ref, broadcast
 from transom.pallas_kernels.qk_norm import QKNorm
 from transom.pallas_kernels.rope import Rope, RopeTables
@@ -48,7 +47,6 @@ def _write(
     pool_refs = jax.tree.map(lambda x: jax.new_ref(_with_pair_axis(x, rope)), pools)
 
     def kernel(qkv_ref: Ref, places_ref: Ref, table_refs: Ref, kv_scales_ref: Ref, gains: Ref, q_ref: Ref) -> None:
-        await_inputs()
         token, head = layouts.block_and_head(kv_heads)
 
         def load(first: int, count: int) -> list[jax.Array]:

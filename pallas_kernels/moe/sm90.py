@@ -12,7 +12,6 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from transom.pallas_kernels.formats import FP8
 from transom.pallas_kernels.mosaic.hardware import MAX_SWIZZLE_BYTES, WGMMA_ROWS
-from transom.pallas_kernels.mosaic.launch import await_inputs
 from transom.pallas_kernels.mosaic.layouts import Ref, store_untiled, swizzling
 
 _STAGE_BYTES = 96 * 1024  # In flight for each thread block, so that two blocks fit on an SM.
@@ -35,7 +34,6 @@ def mosaic_grouped_matmul(tiles: jax.Array, matrices: jax.Array, groups: jax.Arr
     transforms = swizzling(depth, matrices.dtype)
 
     def kernel(tiles_ref: Ref, matrices_ref: Ref, groups_ref: Ref, used_ref: Ref, out_ref: Ref) -> None:
-        await_inputs()
         tile, column = divmod(jax.lax.axis_index("block"), out_size // columns)
         if fp8:
             matrix_spec = plgpu.BlockSpec((columns, depth), lambda i: (column, i), transforms=transforms)

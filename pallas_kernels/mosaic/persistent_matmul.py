@@ -18,7 +18,6 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from transom.pallas_kernels.mosaic.hardware import MAX_SWIZZLE_BYTES, WGMMA_ROWS
-from transom.pallas_kernels.mosaic.launch import await_inputs
 from transom.pallas_kernels.mosaic.layouts import Index, Ref, Slice, swizzled
 
 WIDTHS = (256, 192, 128, 64)  # The columns that an item may have.
@@ -71,7 +70,6 @@ def persistent_matmul(
     """
 
     def kernel(*refs: Ref) -> None:
-        await_inputs()
         *arrays, memory = refs
         _run_items(*work(*arrays), memory, shape, blocks)
 

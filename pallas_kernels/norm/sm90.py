@@ -10,7 +10,6 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from transom.pallas_kernels.formats import FP8, SCALE_DTYPE, scales_for, to_stored
-from transom.pallas_kernels.mosaic.launch import await_inputs
 from transom.pallas_kernels.mosaic.layouts import (
     Layout,
     Ref,
@@ -50,7 +49,6 @@ def mosaic_rms_norm(x: jax.Array, gain: jax.Array, *, eps: float, offset: float)
     layout = column_layout(x.shape[1], widest=8)
 
     def kernel(x_ref: Ref, gain_ref: Ref, out_ref: Ref) -> None:
-        await_inputs()
         token = pl.ds(lax.axis_index("token"), 1)
         row = load_columns(x_ref.at[token], slice(None), layout)
         store_rows(out_ref.at[token], _normalized(row, gain_ref, eps, offset, layout))
@@ -80,7 +78,6 @@ def mosaic_norm_quant(
     layout = column_layout(x.shape[1], widest=8)
 
     def kernel(x_ref: Ref, gain_ref: Ref, values_ref: Ref, scales_ref: Ref) -> None:
-        await_inputs()
         token = pl.ds(lax.axis_index("token"), 1)
         row = load_columns(x_ref.at[token], slice(None), layout)
         if gain_ref is not None:

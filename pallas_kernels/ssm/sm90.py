@@ -14,7 +14,6 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from transom.pallas_kernels.mosaic import layouts
 from transom.pallas_kernels.mosaic.hardware import LANES
-from transom.pallas_kernels.mosaic.launch import await_inputs
 from transom.pallas_kernels.mosaic.layouts import Ref, broadcast
 from transom.pallas_kernels.ssm.gated_delta import DeltaChunk
 
@@ -42,7 +41,6 @@ def _advance(
     written = jax.new_ref(states) if keep else None
 
     def kernel(read: Ref, q_ref: Ref, k_ref: Ref, v_ref: Ref, gates_ref: Ref, places_ref: Ref, y_ref: Ref) -> None:
-        await_inputs()
         seq, tile = layouts.block_and_head(groups * group_size * tiles)
         group, head = lax.div(tile, group_size * tiles), lax.rem(lax.div(tile, tiles), group_size)
         span = pl.ds(lax.rem(tile, tiles) * tile_rows, tile_rows)

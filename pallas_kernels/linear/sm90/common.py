@@ -1,21 +1,18 @@
-"""What the fused linear kernels share: their operands, their prefetch, and the sum across a cluster."""
+"""What the fused linear kernels share: their operands, and the sum across a cluster."""
 
 import functools
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from transom.pallas_kernels.linear.sm90.tiles import ProjectionTiles
 from transom.pallas_kernels.mosaic.layouts import Index, Ref, load_untiled
 
 CLUSTER_AXIS = "split"
-_WIDEST_BOX = 256  # The most elements that TMA moves along an axis. More abort the process when the kernel is launched.
 
 
 class ProjectionRefs(NamedTuple):
@@ -27,17 +24,6 @@ class ProjectionRefs(NamedTuple):
     bias: Ref
     gain: Ref
     residual: Ref
-
-
-def prefetch(weight_tiles: Callable[[jax.Array], list[Ref]], steps: int) -> None:
-    """Starts to bring the first steps' weights into L2, which keeps memory busy while the previous kernel ends."""
-
-    @pl.loop(0, steps)
-    def _prefetch_step(step: jax.Array) -> None:
-        for tile in weight_tiles(step):
-            width = math.gcd(tile.shape[1], _WIDEST_BOX)
-            for column in range(0, tile.shape[1], width):
-                plgpu.async_prefetch(tile.at[:, pl.ds(column, width)])
 
 
 def cluster_rank(tiles: ProjectionTiles) -> Index:

@@ -20,7 +20,6 @@ from transom.pallas_kernels.linear.sm90 import common
 from transom.pallas_kernels.linear.sm90.common import ProjectionRefs
 from transom.pallas_kernels.linear.sm90.tiles import GEMV_TOKENS, ProjectionPlan, gemv_buffers
 from transom.pallas_kernels.mosaic import layouts
-from transom.pallas_kernels.mosaic.launch import await_inputs
 from transom.pallas_kernels.mosaic.layouts import Index, Layout, Ref, Slice, broadcast, load_columns, load_untiled
 from transom.pallas_kernels.norm.sm90 import apply_gain, norm_factors, round_to
 
@@ -65,13 +64,11 @@ def gemv_kernel(refs: ProjectionRefs, out: Ref, memory: _Memory, *, plan: Projec
     shape = num_tokens, tiles.columns
     layout = layouts.column_layout(tiles.columns, widest=1)
 
-    def weight_tiles(step: jax.Array) -> list[Ref]:
-        inputs = pl.ds(rank * own_inputs + step * tiles.depth, tiles.depth)
-        return [refs.weight.at[outputs, inputs] if fp8 else refs.weight.at[inputs, outputs] for outputs in columns]
-
     def fetch(step: jax.Array) -> None:
         stage = lax.rem(step, tiles.stages)
-        for part, source in enumerate(weight_tiles(step)):
+        inputs = pl.ds(rank * own_inputs + step * tiles.depth, tiles.depth)
+        for part, outputs in enumerate(columns):
+            source = refs.weight.at[outputs, inputs] if fp8 else refs.weight.at[inputs, outputs]
             plgpu.copy_gmem_to_smem(source, memory.weights.at[stage, part], memory.filled.at[stage])
 
     def multiply(step: jax.Array, sums: list[jax.Array]) -> list[jax.Array]:
@@ -90,8 +87,6 @@ def gemv_kernel(refs: ProjectionRefs, out: Ref, memory: _Memory, *, plan: Projec
         pl.when(step + tiles.stages < steps)(lambda: fetch(step + tiles.stages))
         return [total + each for total, each in zip(sums, products, strict=True)]
 
-    common.prefetch(weight_tiles, tiles.stages)
-    await_inputs()
     pl.loop(0, tiles.stages)(fetch)
     _prepare_tokens(refs, memory, rank * own_inputs, plan)
     # The epilogue's operands are loaded early too, while the first tiles arrive.

@@ -20,8 +20,7 @@ from transom.pallas_kernels.linear.sm90 import common
 from transom.pallas_kernels.linear.sm90.common import ProjectionRefs
 from transom.pallas_kernels.linear.sm90.tiles import SQUARES_WIDTH, ProjectionPlan, batch_buffers
 from transom.pallas_kernels.mosaic.hardware import WGMMA_ROWS
-from transom.pallas_kernels.mosaic.launch import await_inputs
-from transom.pallas_kernels.mosaic.layouts import Index, Ref, Slice, broadcast, iota, load_untiled, scale_rows, swizzled
+from transom.pallas_kernels.mosaic.layouts import Index, Ref, broadcast, iota, load_untiled, scale_rows, swizzled
 from transom.pallas_kernels.norm.sm90 import inverse_rms
 
 _LAYOUT = plgpu.Layout.WGMMA
@@ -74,17 +73,12 @@ def batch_kernel(refs: ProjectionRefs, out: Ref, memory: _Memory, *, plan: Proje
     starts = [part * out.shape[1] + first_column for part in range(plan.parts)]
     strips = [pl.ds(start + rank * strip_width, strip_width) for start in starts]
 
-    def inputs_of(step: jax.Array) -> Slice:
-        return pl.ds(rank * own_inputs + step * tiles.depth, tiles.depth)
-
-    def weight_tiles(step: jax.Array) -> list[Ref]:
-        return [refs.weight.at[inputs_of(step), pl.ds(start, tiles.columns)] for start in starts]
-
     def fetch(step: jax.Array) -> None:
         stage = lax.rem(step, tiles.stages)
-        inputs = inputs_of(step)
+        inputs = pl.ds(rank * own_inputs + step * tiles.depth, tiles.depth)
         filled = memory.filled.at[stage]
-        for part, source in enumerate(weight_tiles(step)):
+        for part, start in enumerate(starts):
+            source = refs.weight.at[inputs, pl.ds(start, tiles.columns)]
             plgpu.copy_gmem_to_smem(source, memory.weights.at[stage, part], filled)
         plgpu.copy_gmem_to_smem(refs.x.at[:, inputs], memory.tokens.at[stage, :num_tokens], filled)
         if refs.gain is not None:
@@ -108,8 +102,6 @@ def batch_kernel(refs: ProjectionRefs, out: Ref, memory: _Memory, *, plan: Proje
         pl.loop(0, steps)(functools.partial(multiply, accumulators, gram))
         return [each[...] for each in accumulators], None if gram is None else _diagonal(gram[...])
 
-    common.prefetch(weight_tiles, tiles.stages)
-    await_inputs()
     pl.loop(0, tiles.stages)(fetch)
     if refs.residual is not None:
         plgpu.copy_gmem_to_smem(refs.residual.at[:, strips[0]], memory.result.at[:num_tokens], memory.residual_loaded)
