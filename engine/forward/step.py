@@ -20,7 +20,7 @@ from transom.engine.sampling.sampler import Samples, sample
 from transom.kvcache.cache import Cache
 from transom.kvcache.layout import KVLayout
 from transom.models.causal_lm import CausalLM, float_logits
-from transom.models.layers.lora_bank import select_adapters
+from transom.models.layers.lora.bank import select_adapters
 from transom.pallas_kernels.ragged import token_positions
 from transom.pallas_kernels.target import Target
 

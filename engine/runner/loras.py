@@ -10,9 +10,9 @@ from transom.engine.api.checks import check_int
 from transom.engine.api.loras import LoRATable
 from transom.models import CausalLM
 from transom.models.checkpoint.load import open_adapter
-from transom.models.layers.adapters import adapter_leaves, adapter_specs, without_lora
 from transom.models.layers.decoder import Decoder
-from transom.models.layers.lora_bank import Bank, bank_entry, bank_shapes
+from transom.models.layers.lora.adapters import adapter_leaves, adapter_specs, without_lora
+from transom.models.layers.lora.bank import Bank, bank_entry, bank_shapes
 from transom.models.params import FLOAT32, as_shapes, parameters
 
 _DEFAULT_RANK = 16

@@ -34,7 +34,7 @@ from transom.engine.speculative.state import DraftState, tracked_decode_steps, t
 from transom.engine.speculative.verifier import VerifyOutput, run_rounds
 from transom.kvcache.cache import Cache
 from transom.models.causal_lm import CausalLM, float_logits, model_spec
-from transom.models.layers.lora_bank import Bank, bank_shapes, with_bank, with_entry
+from transom.models.layers.lora.bank import Bank, bank_shapes, with_bank, with_entry
 from transom.pallas_kernels.ssm.recurrence import State
 from transom.pallas_kernels.target import tracing_for
 from transom.pallas_kernels.topk import largest, take

@@ -21,8 +21,8 @@ from transom.models.checkpoint.recipes.recipe import Recipe, needed_tensors
 from transom.models.checkpoint.recipes.steps import Array, as_dtype
 from transom.models.checkpoint.unused_leaves import check_all_leaves_used, check_not_intercepted
 from transom.models.families.registry import Registry
-from transom.models.layers.adapters import adapter_leaves, adapter_specs
 from transom.models.layers.decoder import Decoder
+from transom.models.layers.lora.adapters import adapter_leaves, adapter_specs
 from transom.models.layers.quantization import check_quantization, held_in_fp8, in_fp8, quantized_shapes, quantizing
 from transom.models.params import filled, first_of, parameters, parse_dtype, with_dtype
 from transom.models.sharding import put

@@ -10,9 +10,9 @@ from flax import nnx
 
 from transom.models.checkpoint.layouts.qwix import tunix_weight_names
 from transom.models.families.registry import build_model
-from transom.models.layers.adapters import with_lora
 from transom.models.layers.decoder import Decoder
-from transom.models.layers.lora import LoRASpec
+from transom.models.layers.lora.adapters import with_lora
+from transom.models.layers.lora.layer import LoRASpec
 from transom.models.params import parameters
 from transom.models.side_files import SideFiles
 

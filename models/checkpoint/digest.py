@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from transom.models.causal_lm import CausalLM
-from transom.models.layers.adapters import adapter_specs
+from transom.models.layers.lora.adapters import adapter_specs
 from transom.models.params import parameters
 
 # Batch outputs store the digest, so a change to these seeds or to the arithmetic below is a new output format.

@@ -27,8 +27,8 @@ from transom.models.checkpoint.writers.orbax import MANIFEST, saved_tree
 from transom.models.config import Config
 from transom.models.families import qwen3_5
 from transom.models.families.registry import FAMILIES, Registry, build_model
-from transom.models.layers.adapters import without_lora
 from transom.models.layers.decoder import Decoder
+from transom.models.layers.lora.adapters import without_lora
 from transom.models.layers.quantization import check_quantization, in_fp8, quantized_shapes, quantizing
 from transom.models.params import DTYPES, FLOAT32, WeightSource, filled, parse_dtype
 from transom.models.sharding import automatic, check_mesh, put, split_shapes, tensor_axes

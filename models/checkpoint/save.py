@@ -19,8 +19,8 @@ from transom.models.checkpoint.writers.orbax import MANIFEST, WEIGHTS, orbax_con
 from transom.models.checkpoint.writers.peft import peft_contents
 from transom.models.checkpoint.writers.safetensors import SHARD_PATTERN, is_ours
 from transom.models.families.registry import build_model
-from transom.models.layers.adapters import without_lora
 from transom.models.layers.decoder import Decoder
+from transom.models.layers.lora.adapters import without_lora
 from transom.models.layers.quantization import held_in_fp8, in_fp8
 from transom.models.params import check_shapes, modules_by_path, parameters, parse_dtype
 from transom.models.side_files import SIDE_FILES, entry_names, matches

@@ -8,7 +8,7 @@ import numpy as np
 from flax import nnx
 
 from transom.models.context import ForwardContext
-from transom.models.layers.lora import LoRA
+from transom.models.layers.lora.layer import LoRA
 from transom.models.layers.norm import RMSNorm
 from transom.models.params import parameter
 from transom.models.sharding import splitting
@@ -23,8 +23,8 @@ class Linear(nnx.Module):
     """A linear layer. `weight` is `[in, *out]`, the transpose of Hugging Face's, which CPUs multiply much faster."""
 
     weight_scale: nnx.Param[jax.Array] | None = None  # Set if the weight is FP8: see `quantization`.
-    lora: LoRA | None = None  # Set if the layer has an adapter: see `adapters`.
-    lora_bank: LoRA | None = None  # Set within the steps of an engine that has named adapters: see `lora_bank`.
+    lora: LoRA | None = None  # Set if the layer has an adapter: see `lora.adapters`.
+    lora_bank: LoRA | None = None  # Set within the steps of an engine that has named adapters: see `lora.bank`.
 
     def __init__(self, in_size: int, out_shape: tuple[int, ...], dtype: np.dtype, *, bias: bool = False) -> None:
         self.weight = parameter((in_size, *out_shape), dtype)

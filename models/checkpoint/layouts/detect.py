@@ -19,8 +19,8 @@ from transom.models.checkpoint.recipes.reading import is_prng_key
 from transom.models.checkpoint.recipes.recipe import Piece, Recipe, Shapes, needed_tensors
 from transom.models.checkpoint.recipes.steps import Convert, Merge, Reshape, Shape
 from transom.models.config import Config
-from transom.models.layers.adapters import adapter_leaves
 from transom.models.layers.decoder import Decoder
+from transom.models.layers.lora.adapters import adapter_leaves
 from transom.models.layers.mtp import MTP_PREFIX
 from transom.models.layers.quantization import projections
 from transom.models.params import DTYPES, check_shapes, modules_by_path, parameters

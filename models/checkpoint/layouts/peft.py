@@ -4,8 +4,8 @@ from transom.models.checkpoint.layouts.huggingface import by_kv_head
 from transom.models.checkpoint.recipes.adapters import Matrix, adapter_recipes
 from transom.models.checkpoint.recipes.recipe import Piece, Recipe
 from transom.models.checkpoint.recipes.steps import Reshape
-from transom.models.layers.adapters import adaptable, linear_layers
 from transom.models.layers.decoder import Decoder
+from transom.models.layers.lora.adapters import adaptable, linear_layers
 
 ADAPTER_FILE = "adapter_model.safetensors"
 WRAPPER = "base_model.model."  # It precedes a module's name in the names of the tensors.

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from transom.models.config import Config
-from transom.models.layers.adapters import Targets, is_target
-from transom.models.layers.lora import LoRASpec
+from transom.models.layers.lora.adapters import Targets, is_target
+from transom.models.layers.lora.layer import LoRASpec
 from transom.models.side_files import Origin
 
 ADAPTER_CONFIG = "adapter_config.json"

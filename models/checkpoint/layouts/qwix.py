@@ -8,8 +8,8 @@ from transom.models.checkpoint.layouts.renaming import find_root
 from transom.models.checkpoint.recipes.adapters import Matrix, adapter_recipes
 from transom.models.checkpoint.recipes.parts import Part, parts_of
 from transom.models.checkpoint.recipes.recipe import Piece, Recipe, Shapes
-from transom.models.layers.adapters import adaptable
 from transom.models.layers.decoder import Decoder
+from transom.models.layers.lora.adapters import adaptable
 from transom.models.params import modules_by_path, parameters
 
 SUFFIX = re.compile(r"_lora_[ab]$")

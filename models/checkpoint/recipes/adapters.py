@@ -8,9 +8,9 @@ import jax
 
 from transom.models.checkpoint.recipes.recipe import Piece, Recipe
 from transom.models.checkpoint.recipes.steps import Merge, Pad, Reshape
-from transom.models.layers.adapters import adapters
 from transom.models.layers.decoder import Decoder
-from transom.models.layers.lora import LoRASpec
+from transom.models.layers.lora.adapters import adapters
+from transom.models.layers.lora.layer import LoRASpec
 from transom.models.params import parameters
 from transom.models.tensor_names import MERGE_AXIS, part_sizes
 

@@ -18,8 +18,8 @@ from transom.models.checkpoint.recipes.recipe import Recipe, needed_tensors
 from transom.models.checkpoint.sources.dummy import dummy_leaves
 from transom.models.checkpoint.sources.safetensors import PREFIXES
 from transom.models.config import Config
-from transom.models.layers.adapters import adaptable, adapter_leaves, adapters, module_prefix, with_lora
 from transom.models.layers.decoder import Decoder
+from transom.models.layers.lora.adapters import adaptable, adapter_leaves, adapters, module_prefix, with_lora
 from transom.models.params import check_shapes, first_of
 from transom.models.side_files import parse_json_object
 

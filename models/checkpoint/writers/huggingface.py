@@ -16,10 +16,10 @@ from transom.models.checkpoint.writers.contents import Contents
 from transom.models.checkpoint.writers.safetensors import check_dtypes, total_bytes, write_model
 from transom.models.config import Config
 from transom.models.families import gemma
-from transom.models.layers.adapters import adapters, without_lora
 from transom.models.layers.decoder import Decoder
 from transom.models.layers.linear import Linear
-from transom.models.layers.lora import LoRA
+from transom.models.layers.lora.adapters import adapters, without_lora
+from transom.models.layers.lora.layer import LoRA
 from transom.models.layers.moe import ExpertLinear
 from transom.models.layers.quantization import held_in_fp8, projections
 from transom.models.params import FLOAT32, as_shapes, modules_by_path, parameters, with_dtype

@@ -13,8 +13,8 @@ from transom.models.checkpoint.layouts.peft_config import ADAPTER_CONFIG
 from transom.models.checkpoint.readers.orbax_tensors import root_cause
 from transom.models.checkpoint.writers.contents import Contents
 from transom.models.checkpoint.writers.peft import peft_contents
-from transom.models.layers.adapters import adapters, without_lora
 from transom.models.layers.decoder import Decoder
+from transom.models.layers.lora.adapters import adapters, without_lora
 from transom.models.params import parameters
 from transom.models.side_files import CONFIG, DTYPE_FIELDS, parse_json_object
 

@@ -8,8 +8,8 @@ from transom.models.checkpoint.layouts.peft_config import ADAPTER_CONFIG, config
 from transom.models.checkpoint.recipes.writing import tensor_specs, to_host, write_leaves
 from transom.models.checkpoint.writers.contents import Contents
 from transom.models.checkpoint.writers.safetensors import check_dtypes, total_bytes, write_files
-from transom.models.layers.adapters import adaptable, adapter_leaves, adapter_specs, module_prefix
 from transom.models.layers.decoder import Decoder
+from transom.models.layers.lora.adapters import adaptable, adapter_leaves, adapter_specs, module_prefix
 from transom.models.params import as_shapes
 from transom.models.side_files import SideFiles
 

@@ -15,7 +15,7 @@ from tests.engine.speculative.test_verifier import plainly
 from tests.support.probe import Probe
 from tests.support.shapes import few_shapes
 from tests.support.tiny import SMALL, TINY_CONFIGS, VOCAB, Tiny, params, random_prompts
-from transom.models.layers.adapters import adapters
+from transom.models.layers.lora.adapters import adapters
 
 PROMPTS = random_prompts(9, 30, 2)
 SEEN = []

@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from transom.models.layers.adapters import adaptable, linear_layers
 from transom.models.layers.decoder import Decoder
-from transom.models.layers.lora import LoRA, LoRASpec, scales_of
+from transom.models.layers.lora.adapters import adaptable, linear_layers
+from transom.models.layers.lora.layer import LoRA, LoRASpec, scales_of
 from transom.models.params import Module, first_of, parameters
 
 # By the path that the adapter of a layer has in its model, so that the leaves are sharded as that one's would be.

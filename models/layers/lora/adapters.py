@@ -15,7 +15,7 @@ from jax.sharding import NamedSharding
 
 from transom.models.layers.decoder import Decoder
 from transom.models.layers.linear import Linear
-from transom.models.layers.lora import LoRA, LoRASpec, scales_of
+from transom.models.layers.lora.layer import LoRA, LoRASpec, scales_of
 from transom.models.layers.mtp import MTP_PREFIX
 from transom.models.params import FLOAT32, Module, filled, leaf_name, modules_by_path, parameters
 from transom.models.sharding import leaf_spec, put, span, tensor_axes
