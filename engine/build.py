@@ -47,6 +47,7 @@ from transom.models.side_files import CONFIG
 from transom.pallas_kernels.attention import first_use
 from transom.pallas_kernels.paged import sm90_obstacle
 from transom.pallas_kernels.target import Target, host_device
+from transom.pallas_kernels.training_attention import paged
 
 logger = logging.getLogger("transom")
 
@@ -91,7 +92,8 @@ def _check_invariant_kernels(plan: AttentionPlan, proposer: Proposer | None) -> 
     if plan.target.backend in ("portable", "xla") and usual.sm90_obstacle is None:
         raise not_covered(f'attention_backend="{plan.target.backend}" on Hopper', "the training pass uses its kernels")
     for problem, choice in zip(plan.problems, plan.choices, strict=True):
-        if choice.backend != "mosaic" and not sm90_obstacle(dataclasses.replace(problem, page_size=64), usual):
+        in_training = dataclasses.replace(problem, page_size=paged.PAGE_SIZE)
+        if choice.backend != "mosaic" and not sm90_obstacle(in_training, usual):
             raise not_covered(f"page_size={problem.page_size} on Hopper", "its kernel needs a multiple of 16")
         if choice.backend == "mosaic" and proposer and Tree(tuple(proposer.parents)).branches:
             raise not_covered("a draft tree that branches, on Hopper", "its kernel sums keys in their stored order")
