@@ -66,10 +66,13 @@ def search_threshold(x: jax.Array, weigh: Weigh, goal: jax.Array, target: Target
     on_cpu = target.platform == "cpu"
     bits = 1 if on_cpu else 3  # A CPU pays for comparisons. A GPU pays for passes, and fuses up to 8 sums into one.
     weights = weigh(x)
+    digits = np.arange(1, 1 << bits, dtype=np.uint32)[:, None]
 
     def refine(index: jax.Array, known: jax.Array) -> jax.Array:
         unit = np.uint32(1) << jnp.maximum(32 - bits * (index + 1), 0).astype(jnp.uint32)
-        trials = [_from_rank(known + unit * np.uint32(digit)) for digit in range(1, 1 << bits)]
+        # The barriers hide which pass this is. So unrolled passes are the same kernels, which XLA compiles once.
+        unit, known = lax.optimization_barrier((unit, known))
+        trials = lax.optimization_barrier(_from_rank(known[None] + unit * digits))
         parts = [total(in_blocks(jnp.where(x >= trial[:, None], weights, 0), 256, fill=0)) for trial in trials]
         totals = total(lax.optimization_barrier(jnp.stack(parts)))  # One kernel for all, not one for each.
         return known + unit * (totals >= goal[None]).sum(axis=0, dtype=jnp.uint32)
