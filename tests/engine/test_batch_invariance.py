@@ -55,10 +55,14 @@ class Subject:
         self.answer = ANSWER * self.stretch
         self.params = [params(self.answer, seed=seed, **each) for seed, each in enumerate(SETTINGS)]
         self.llm = self.engine(page_size=4 if self.stretch == 1 else 16)
-        self.alone = []
+
+    @functools.cached_property
+    def alone(self):
+        results = []
         for request in zip(self.prompts, self.params, strict=True):
             self.llm.sleep()  # It empties the prefix cache.
-            self.alone += self.llm.generate(*request, use_tqdm=False)
+            results += self.llm.generate(*request, use_tqdm=False)
+        return results
 
     def engine(self, **options):
         """Returns an engine whose KV cache is too small for all the requests at once."""
@@ -72,6 +76,7 @@ class Subject:
 
     def changed_answers(self, llm, seed):
         """Runs a random batch under a random token budget, and returns the requests whose answers changed."""
+        alone = self.alone  # Before the budget changes.
         rng = np.random.default_rng(seed)
         chosen = rng.integers(len(self.prompts), size=rng.integers(3, 9))
         Probe(llm).limit_chunks(int(rng.integers(20, 32 * self.stretch**2 + 1)))
@@ -80,7 +85,7 @@ class Subject:
         with admitting_whatever_fits_now():
             results = llm.generate([self.prompts[n] for n in chosen], [self.params[n] for n in chosen], use_tqdm=False)
         self.cached_tokens += sum(each.num_cached_tokens for each in results)
-        return [n for n, result in zip(chosen, results, strict=True) if result.outputs != self.alone[n].outputs]
+        return [n for n, result in zip(chosen, results, strict=True) if result.outputs != alone[n].outputs]
 
     def packed(self, seed, rows):
         """Packs the answers at random places. Returns `logprobs`'s keywords, and what was sampled, or else NaN."""
@@ -176,7 +181,7 @@ def test_without_the_mode_those_comparisons_fail(subject):
     with usual.llm:
         assert any(usual.changed_answers(usual.llm, seed) for seed in range(12))
     batch, sampled = usual.packed(0, rows=1)
-    with pytest.raises(AssertionError, match="Mismatched"):
+    with pytest.raises(AssertionError, match="Arrays are not equal"):
         assert_same_bits(transom.logprobs(usual.model, **batch), sampled)
 
 

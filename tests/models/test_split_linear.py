@@ -48,6 +48,7 @@ def test_each_device_multiplies_its_share(out_shape, gate, row_parallel, local_s
         result = np.float32(compiled(placed))
     assert seen == [(2, local_size)]
     assert re.findall(r" (all-\w+|collective-permute)\(", compiled.as_text()) == ["all-reduce"] * row_parallel
-    expected = np.float32(jax.jit(functools.partial(xla.linear, **options))(operands))
+    on_cpu = jax.device_put(operands, jax.devices("cpu")[0])
+    expected = np.float32(jax.jit(functools.partial(xla.linear, **options))(on_cpu))
     # In FP8, each device scales its own share of a token.
     assert np.linalg.norm(result - expected) < (0.04 if fp8 and row_parallel else 0.005) * np.linalg.norm(expected)

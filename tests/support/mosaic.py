@@ -60,6 +60,8 @@ def interpret(attend, *arrays):
     """Calls `attend` with its kernels interpreted on the CPU, and fails on a data race."""
     if jax.__version_info__ < (0, 12):
         pytest.skip("this JAX cannot interpret a wgmma whose left operand is in registers")
+    if jax.default_backend() != "cpu":
+        pytest.skip("the interpreter runs on a CPU, and JAX has a GPU here")
     # The interpreter only prints a race, and keeps its verdict in a private module.
     from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 

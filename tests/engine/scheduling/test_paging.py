@@ -92,9 +92,10 @@ def test_padding_rows_write_nowhere(llama):
 def test_the_host_never_changes_a_buffer_that_jax_may_still_be_reading(gemma, monkeypatch):
     llm, sent, pack = gemma.llm(), [], Bucket.pack
 
-    def remember(*args, **options):
-        buffer = pack(*args, **options)
-        sent.append((buffer, buffer.copy()))
+    def remember(bucket, batch, **options):
+        buffer = pack(bucket, batch, **options)
+        if batch is not None:  # The compiler packs an empty one, for its shape.
+            sent.append((buffer, buffer.copy()))
         return buffer
 
     monkeypatch.setattr(Bucket, "pack", remember)

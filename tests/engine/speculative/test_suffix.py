@@ -77,7 +77,7 @@ def test_a_second_epoch_drafts_from_the_first_across_sleep_and_updates(llama, ca
 
     first = accepted(lambda: llm.generate(prompts, settings))
     llm.sleep(drop_weights=True)
-    llm.update_params(transom.load(llama.folder))
+    llm.update_params(transom.load(llama.folder, dtype="float32"))
     assert first < 5 < 2 * 45 <= accepted(lambda: llm.generate(prompts, settings))
     assert accepted(as_another_tenant) == first
     assert (given.tokens == -1).all()

@@ -84,9 +84,15 @@ VARIANTS = {
 dense = jax.jit(lambda model, tokens: model(tokens))
 
 
+def tolerance(tiny):
+    """Returns 1e-4, or more on a GPU for the tiny model in which one ulp of the weights moves a logit that far."""
+    is_sensitive = tiny.reference.config.model_type == "qwen3_5_moe_text"
+    return 5e-4 if is_sensitive and jax.default_backend() == "gpu" else 1e-4
+
+
 def assert_dense_parity(tiny, tokens=TOKENS):
     logits = dense(transom.load(tiny.folder, dtype="float32"), tokens)
-    np.testing.assert_allclose(logits, tiny.logits(tokens), rtol=0, atol=1e-4)
+    np.testing.assert_allclose(logits, tiny.logits(tokens), rtol=0, atol=tolerance(tiny))
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma"])

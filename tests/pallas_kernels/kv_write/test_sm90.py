@@ -117,7 +117,8 @@ def test_lowers_under_vmap():
 @pytest.mark.parametrize("name", WRITES)
 def test_xla_matches_the_oracle(name):
     write, arrays = WRITES[name].build("xla")
-    WRITES[name].check(write(*arrays), arrays)
+    rounding = write.lower(*arrays).compile({"xla_allow_excess_precision": False})  # As the oracle does, after a norm.
+    WRITES[name].check(rounding(*arrays), arrays)
 
 
 @pytest.mark.parametrize("execute", EXECUTE)
