@@ -15,8 +15,8 @@ from transom.models.sharding import splitting
 from transom.models.split_linear import split_linear
 from transom.pallas_kernels.invariant.arithmetic import pinned
 from transom.pallas_kernels.linear import api as linear_api
-from transom.pallas_kernels.linear import xla
-from transom.pallas_kernels.linear.problem import Gate, Projection
+from transom.pallas_kernels.linear import lora, xla
+from transom.pallas_kernels.linear.problem import Gate, LinearProblem, Projection
 
 
 class Linear(nnx.Module):
@@ -32,7 +32,7 @@ class Linear(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         y = xla.linear(self.operands(x), sharded=bool(splitting()[0]))
-        return functools.reduce(_add, (adapter(x) for adapter in self.adapters), y)
+        return functools.reduce(lora.add, (adapter(x) for adapter in self.adapters), y)
 
     @property
     def adapters(self) -> list[LoRA]:
@@ -93,18 +93,8 @@ def project(
     eps, offset = (norm.eps, norm.offset) if norm else (0.0, 0.0)
     layer = split_linear if ctx.target.sharded else linear_api.linear
     run = functools.partial(layer, target=ctx.target, eps=eps, offset=offset, row_parallel=row_parallel)
+    operands = linear.operands(x, gain, residual)
     if not linear.adapters:
-        return run(linear.operands(x, gain, residual), gate=gate)
-
-    # The adapter's update joins the product first: before the gate, and before a large residual could round it away.
-    normed = x if norm is None else norm(x)
-    update = functools.reduce(_add, (adapter(normed) for adapter in linear.adapters))
-    if residual is None:
-        adapted = _add(run(linear.operands(x, gain)), update)
-    else:  # With the update in the residual's place, the layer keeps its fused kernel.
-        adapted = run(linear.operands(x, gain, residual=update))
-    return xla.epilogue(adapted, None, gate, residual)
-
-
-def _add(x: jax.Array, y: jax.Array) -> jax.Array:
-    return pinned(x + y)
+        return run(operands, gate=gate)
+    problem = LinearProblem.of(operands, eps=eps, offset=offset, gate=gate, row_parallel=row_parallel)
+    return lora.adapted_linear(operands, [each.operands() for each in linear.adapters], problem, ctx.target, run)

@@ -48,7 +48,7 @@ def _kernel_obstacle(problem: LinearProblem, target: Target) -> str | None:
     return None if problem.tokens else "there are no tokens"
 
 
-def _fused_obstacle(problem: LinearProblem, target: Target) -> str | None:
+def fused_obstacle(problem: LinearProblem, target: Target) -> str | None:
     """Returns why the whole layer cannot be one kernel, or None."""
     if obstacle := _kernel_obstacle(problem, target):
         return obstacle
@@ -102,10 +102,16 @@ def _invariant_obstacle(problem: LinearProblem, target: Target) -> str | None:
 
 def _tiles(problem: LinearProblem, target: Target) -> ProjectionTiles | None:
     sizes = problem.tokens, problem.in_size, problem.out_size
-    return projection_tiles(*sizes, problem.weight_dtype, gated=bool(problem.gate), cores=target.core_count)
+    return projection_tiles(
+        *sizes,
+        problem.weight_dtype,
+        gated=bool(problem.gate),
+        cores=target.core_count,
+        low_rank=next(iter(problem.low_rank), None),
+    )
 
 
-def _fused(operands: Projection, problem: LinearProblem, target: Target) -> jax.Array:
+def fused_linear(operands: Projection, problem: LinearProblem, target: Target) -> jax.Array:
     """Runs the whole layer as one kernel, which takes the output axes flattened."""
     from transom.pallas_kernels.linear.sm90.launch import mosaic_projection  # JAX 0.10 cannot import it.
 
@@ -114,7 +120,9 @@ def _fused(operands: Projection, problem: LinearProblem, target: Target) -> jax.
     flat_shape = (-1, problem.in_size) if problem.weight_dtype == FP8 else (problem.in_size, -1)
     scales, bias = jax.tree.map(jnp.ravel, (operands.scales, operands.bias))
     flat = operands._replace(weight=operands.weight.reshape(flat_shape), scales=scales, bias=bias)
-    result = mosaic_projection(flat, ProjectionPlan(tiles, problem.eps, problem.offset, problem.gate))
+    result = mosaic_projection(
+        flat, ProjectionPlan(tiles, problem.eps, problem.offset, problem.gate, *problem.low_rank)
+    )
     return result.reshape(problem.tokens, *problem.out_shape)
 
 
@@ -129,14 +137,18 @@ def _norm_quant_then_xla(operands: Projection, problem: LinearProblem, target: T
 
 
 def _xla(operands: Projection, problem: LinearProblem, target: Target) -> jax.Array:
+    if problem.tokens == 1 and target.platform == "gpu" and not target.batch_invariant:
+        # For one row, XLA replaces the matmul with a reduction, which reads the weight at half the speed.
+        x, residual = jax.tree.map(lambda row: jnp.concatenate([row, row]), (operands.x, operands.residual))
+        operands = operands._replace(x=x, residual=residual)
     with arithmetic_for(target):
-        return xla.linear(operands, eps=problem.eps, offset=problem.offset, gate=problem.gate)
+        return xla.linear(operands, eps=problem.eps, offset=problem.offset, gate=problem.gate)[: problem.tokens]
 
 
 LINEAR: Operation[LinearProblem] = Operation(
     "linear",
     (
-        Implementation("mosaic", _fused, _fused_obstacle),
+        Implementation("mosaic", fused_linear, fused_obstacle),
         Implementation("mosaic+xla", _norm_quant_then_xla, _norm_quant_obstacle),
         Implementation("invariant mosaic", _xla, _invariant_obstacle, batch_invariant=True),
         Implementation("xla", _xla, batch_invariant=True),

@@ -13,6 +13,21 @@ from transom.pallas_kernels.formats import FP8
 Gate = Callable[[jax.Array], jax.Array]
 
 
+class LowRank(NamedTuple):
+    """A LoRA adapter as the fused kernels take it. They add `values @ b` to the product, before the norm's factor."""
+
+    values: jax.Array  # [tokens, parts * rank], with at least 8 rows: the tokens times the norm's gain, times A.
+    b: jax.Array  # [rank, out]
+    used: jax.Array  # [64] float32: 0 for a token that must get nothing, even if `b` is not finite.
+
+
+class LowRankShape(NamedTuple):
+    """The static facts of a `LowRank`."""
+
+    rank: int  # A multiple of 16.
+    widths: tuple[int, ...]  # The parts take turns along the weight's columns, each with this many.
+
+
 class Projection(NamedTuple):
     """The arrays of `residual + gate(norm(x) @ weight + bias)`."""
 
@@ -22,6 +37,7 @@ class Projection(NamedTuple):
     bias: jax.Array | None = None  # [out]
     gain: jax.Array | None = None  # [in]: the weight of an RMS norm that is applied to `x` first.
     residual: jax.Array | None = None  # Like the result.
+    low_rank: LowRank | None = None  # Only for the fused kernels.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -38,6 +54,7 @@ class LinearProblem:
     offset: float  # Added to the norm's gain.
     gate: Gate | None
     row_parallel: bool  # Tensor parallelism splits its inputs, and not its outputs. It then has no norm and no gate.
+    low_rank: tuple[LowRankShape, ...] = ()  # Its adapters.
 
     @classmethod
     def of(

@@ -14,8 +14,7 @@ from transom.models.params import parameter
 from transom.models.sharding import splitting
 from transom.models.tensor_names import MERGE_AXIS, part_sizes
 from transom.pallas_kernels.invariant.arithmetic import pinned
-from transom.pallas_kernels.linear import xla
-from transom.pallas_kernels.linear.problem import Projection
+from transom.pallas_kernels.linear.lora import Adapter, expand, update
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,31 +60,18 @@ class LoRA(nnx.Module):
     @scoped("lora")
     def __call__(self, x: jax.Array) -> jax.Array:
         """Returns what the adapters add to the layer's result. The matrices are rounded to the dtype of `x`."""
-        a = pinned(self.a[...].astype(x.dtype))
-        low_rank = xla.matmul("ti,io->to", x, a.reshape(len(a), -1), jnp.float32)
-        if self.mask is not None:
-            low_rank = jnp.where(self.mask[:, None], low_rank.reshape(len(x), *a.shape[1:]), 0).reshape(low_rank.shape)
-        return self._expand(low_rank, x.dtype)
+        return update(x, self.operands())
 
     def weight_update(self) -> jax.Array:
         """Returns what merging the adapters adds to the layer's weight, in float32."""
-        a = self.a[...].astype(jnp.float32)
-        return self._expand(a.reshape(len(a), -1), a.dtype)
+        adapter = self.operands()
+        return expand(pinned(adapter.a.astype(jnp.float32) * adapter.scales[None]), adapter)
 
     @property
     def specs(self) -> tuple[LoRASpec | None, ...]:
         return self.a.lora_specs
 
-    def _expand(self, low_rank: jax.Array, dtype: np.dtype) -> jax.Array:
-        """Multiplies float32 `[tokens, parts * rank]` by the scales, and each part's columns by that part's B."""
-        scaled = pinned((low_rank * scales_of(self.specs).reshape(1, -1)).astype(dtype))
-        b = pinned(self.b[...].astype(dtype))
-        parts = len(self.specs)
-        if parts > 1:  # With the Bs on the diagonal of one matrix, one matmul yields the merged order.
-            is_own = np.eye(parts, dtype=bool).repeat(part_sizes(b.shape[MERGE_AXIS], parts), axis=1)
-            b = jnp.where(is_own.reshape(parts, *[1] * (b.ndim - 2), -1, 1), b[None], 0).reshape(-1, *b.shape[1:])
-        update = xla.linear(Projection(scaled, b), sharded=bool(splitting()[0]))
-        if self.mask is None:
-            return update
-        # A token that uses no column is safe even from a B that training has made infinite.
-        return jnp.where(self.mask.any(axis=1).reshape(-1, *[1] * (update.ndim - 1)), update, 0)
+    def operands(self) -> Adapter:
+        """Returns the arrays of a call, as the kernels take them."""
+        sizes = part_sizes(self.b.shape[MERGE_AXIS], len(self.specs))
+        return Adapter(self.a[...], self.b[...], scales_of(self.specs), sizes, self.mask, bool(splitting()[0]))

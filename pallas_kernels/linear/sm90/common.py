@@ -24,6 +24,7 @@ class ProjectionRefs(NamedTuple):
     bias: Ref
     gain: Ref
     residual: Ref
+    low_rank: Ref
 
 
 def cluster_rank(tiles: ProjectionTiles) -> Index:

@@ -18,6 +18,7 @@ from transom.pallas_kernels.formats import FP8, scales_for, to_stored
 from transom.pallas_kernels.linear.problem import Projection
 from transom.pallas_kernels.linear.sm90 import common
 from transom.pallas_kernels.linear.sm90.common import ProjectionRefs
+from transom.pallas_kernels.linear.sm90.low_rank import LowRankMemory, fetch_low_rank, low_rank_memory
 from transom.pallas_kernels.linear.sm90.tiles import GEMV_TOKENS, ProjectionPlan, gemv_buffers
 from transom.pallas_kernels.mosaic import layouts
 from transom.pallas_kernels.mosaic.layouts import Index, Layout, Ref, Slice, broadcast, load_columns, load_untiled
@@ -34,12 +35,14 @@ class _Memory(NamedTuple):
     received: Ref  # Their barrier.
     sums: Ref  # The totals pass through here to be transposed.
     token_scales: Ref  # [GEMV_TOKENS] with FP8 weights, or None.
+    norm_factors: Ref  # [GEMV_TOKENS] with a norm and an adapter, or None.
+    low_rank: LowRankMemory | None
 
 
 def gemv_memory(operands: Projection, plan: ProjectionPlan) -> _Memory:
     """Requests the shared memory of `gemv_kernel`."""
     tiles = plan.tiles
-    buffers = gemv_buffers(tiles, operands.x.shape[1], plan.parts, operands.weight.dtype)
+    buffers = gemv_buffers(tiles, operands.x.shape[1], plan.parts, operands.weight.dtype, plan.low_rank)
     return _Memory(
         tokens=layouts.swizzled(*buffers["tokens"]),
         weights=layouts.swizzled(*buffers["weights"]),
@@ -48,6 +51,8 @@ def gemv_memory(operands: Projection, plan: ProjectionPlan) -> _Memory:
         received=plgpu.Barrier(num_arrivals=tiles.splits * plan.parts) if tiles.splits > 1 else None,
         sums=plgpu.SMEM(*buffers["sums"]),
         token_scales=plgpu.SMEM((GEMV_TOKENS,), jnp.float32) if operands.weight.dtype == FP8 else None,
+        norm_factors=plgpu.SMEM((GEMV_TOKENS,), jnp.float32) if plan.low_rank and operands.gain is not None else None,
+        low_rank=low_rank_memory(buffers),
     )
 
 
@@ -60,7 +65,8 @@ def gemv_kernel(refs: ProjectionRefs, out: Ref, memory: _Memory, *, plan: Projec
     steps = own_inputs // tiles.depth
     rank = common.cluster_rank(tiles)
     block = lax.axis_index("block")
-    columns = [pl.ds(block * tiles.columns + part * out_size, tiles.columns) for part in range(plan.parts)]
+    starts = [block * tiles.columns + part * out_size for part in range(plan.parts)]
+    columns = [pl.ds(start, tiles.columns) for start in starts]
     shape = num_tokens, tiles.columns
     layout = layouts.column_layout(tiles.columns, widest=1)
 
@@ -87,12 +93,38 @@ def gemv_kernel(refs: ProjectionRefs, out: Ref, memory: _Memory, *, plan: Projec
         pl.when(step + tiles.stages < steps)(lambda: fetch(step + tiles.stages))
         return [total + each for total, each in zip(sums, products, strict=True)]
 
+    def transposed(part: int, total: jax.Array) -> jax.Array:
+        """Turns wgmma's `[columns, GEMV_TOKENS]` into `[tokens, columns]`."""
+        layouts.store_untiled(memory.sums.at[part], total)
+        loaded = 1 if num_tokens == 1 else GEMV_TOKENS  # Mosaic slices one row from a ref, and more from registers.
+        return load_untiled(memory.sums.at[part, :, :loaded].transpose((1, 0)), layout)[:num_tokens]
+
+    def by_token(ref: Ref) -> jax.Array:
+        return broadcast(load_untiled(ref.at[:num_tokens], layout.reduce(1)), 0, shape, layout)
+
+    def expand(low_rank: LowRankMemory, part: int) -> jax.Array:
+        """Returns what the adapter adds to one part."""
+
+        def product(accumulator: Ref) -> jax.Array:
+            plgpu.wgmma(accumulator, *(each.at[part].transpose((1, 0)) for each in (low_rank.b, low_rank.values)))
+            return accumulator[...]
+
+        added = transposed(part, pl.run_scoped(product, plgpu.ACC((tiles.columns, GEMV_TOKENS), jnp.float32)))
+        added = added if memory.norm_factors is None else added * by_token(memory.norm_factors)
+        return jnp.where(by_token(refs.low_rank.used) > 0, added, 0)
+
+    if memory.low_rank and plan.low_rank:
+        fetch_low_rank(refs.low_rank.values, refs.low_rank.b, memory.low_rank, starts, plan.low_rank)
     pl.loop(0, tiles.stages)(fetch)
     _prepare_tokens(refs, memory, rank * own_inputs, plan)
     # The epilogue's operands are loaded early too, while the first tiles arrive.
     scales = [] if refs.scales is None else [load_columns(refs.scales, each, layout) for each in columns]
     biases = [] if refs.bias is None else [load_columns(refs.bias, each, layout) for each in columns]
     residual = None if refs.residual is None else load_columns(refs.residual, columns[0], layout)
+    updates = []
+    if memory.low_rank:
+        plgpu.barrier_wait(memory.low_rank.filled)
+        updates = [expand(memory.low_rank, part) for part in range(plan.parts)]
     zeros = plgpu.layout_cast(jnp.zeros((tiles.columns, GEMV_TOKENS), jnp.float32), plgpu.Layout.WGMMA)
     sums = lax.fori_loop(0, steps, multiply, [zeros] * plan.parts)
     if tiles.splits > 1:
@@ -100,13 +132,11 @@ def gemv_kernel(refs: ProjectionRefs, out: Ref, memory: _Memory, *, plan: Projec
         common.send_partial_sums(sums, targets, memory.received, receiver=0)
 
     def finish(part: int, total: jax.Array) -> jax.Array:
-        """Transposes one part's total to `[tokens, columns]`, dequantises it and adds its bias."""
-        layouts.store_untiled(memory.sums.at[part], total)
-        loaded = 1 if num_tokens == 1 else GEMV_TOKENS  # Mosaic slices one row from a ref, and more from registers.
-        y = load_untiled(memory.sums.at[part, :, :loaded].transpose((1, 0)), layout)[:num_tokens]
+        """Dequantises one part's total, and adds its adapter's update and its bias."""
+        y = transposed(part, total)
         if fp8:
-            token_scales = load_untiled(memory.token_scales.at[:num_tokens], layout.reduce(1))
-            y *= broadcast(token_scales, 0, shape, layout) * broadcast(scales[part], 1, shape, layout)
+            y *= by_token(memory.token_scales) * broadcast(scales[part], 1, shape, layout)
+        y = y + updates[part] if updates else y
         return y + broadcast(biases[part], 1, shape, layout) if biases else y
 
     @pl.when(rank == 0)
@@ -137,6 +167,8 @@ def _prepare_tokens(refs: ProjectionRefs, memory: _Memory, first_input: Index, p
     largest = None if refs.scales is None else abs(load_with_gain(all_inputs)).max(axis=1)
     if refs.gain is not None:
         factors = norm_factors(load_columns(refs.x, all_inputs, layout), plan.eps)
+        if memory.norm_factors is not None:
+            _store_padded(memory.norm_factors, factors, layout.reduce(1))
         x = round_to(layouts.scale_rows(x, factors, layout), refs.x.dtype)
         largest = None if largest is None else round_to(largest * factors, refs.x.dtype)
     if largest is not None:

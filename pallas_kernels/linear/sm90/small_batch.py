@@ -18,6 +18,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from transom.pallas_kernels.linear.problem import Projection
 from transom.pallas_kernels.linear.sm90 import common
 from transom.pallas_kernels.linear.sm90.common import ProjectionRefs
+from transom.pallas_kernels.linear.sm90.low_rank import LowRankMemory, fetch_low_rank, low_rank_memory
 from transom.pallas_kernels.linear.sm90.tiles import SQUARES_WIDTH, ProjectionPlan, batch_buffers
 from transom.pallas_kernels.mosaic.hardware import WGMMA_ROWS
 from transom.pallas_kernels.mosaic.layouts import Index, Ref, broadcast, iota, load_untiled, scale_rows, swizzled
@@ -38,12 +39,13 @@ class _Memory(NamedTuple):
     received: Ref  # Their barrier.
     result: Ref  # It first holds the residual.
     residual_loaded: Ref  # The residual's barrier.
+    low_rank: LowRankMemory | None
 
 
 def batch_memory(operands: Projection, plan: ProjectionPlan) -> _Memory:
     """Requests the shared memory of `batch_kernel`."""
     tiles = plan.tiles
-    buffers = batch_buffers(tiles, plan.parts, operands.x.dtype)
+    buffers = batch_buffers(tiles, plan.parts, operands.x.dtype, plan.low_rank)
     summed = [f"partial_sums_{part}" for part in range(plan.parts)]
     copies_per_stage = 1 + plan.parts
     if operands.gain is not None:
@@ -58,6 +60,7 @@ def batch_memory(operands: Projection, plan: ProjectionPlan) -> _Memory:
         received=plgpu.Barrier(num_arrivals=tiles.splits * len(summed)) if tiles.splits > 1 else None,
         result=swizzled(*buffers["result"]),
         residual_loaded=None if operands.residual is None else plgpu.Barrier(),
+        low_rank=low_rank_memory(buffers),
     )
 
 
@@ -71,7 +74,8 @@ def batch_kernel(refs: ProjectionRefs, out: Ref, memory: _Memory, *, plan: Proje
     rank = common.cluster_rank(tiles)
     first_column = lax.axis_index("block") * tiles.columns
     starts = [part * out.shape[1] + first_column for part in range(plan.parts)]
-    strips = [pl.ds(start + rank * strip_width, strip_width) for start in starts]
+    strip_starts = [start + rank * strip_width for start in starts]
+    strips = [pl.ds(start, strip_width) for start in strip_starts]
 
     def fetch(step: jax.Array) -> None:
         stage = lax.rem(step, tiles.stages)
@@ -105,12 +109,18 @@ def batch_kernel(refs: ProjectionRefs, out: Ref, memory: _Memory, *, plan: Proje
     pl.loop(0, tiles.stages)(fetch)
     if refs.residual is not None:
         plgpu.copy_gmem_to_smem(refs.residual.at[:, strips[0]], memory.result.at[:num_tokens], memory.residual_loaded)
+    if memory.low_rank and plan.low_rank:
+        fetch_low_rank(refs.low_rank.values, refs.low_rank.b, memory.low_rank, strip_starts, plan.low_rank)
+        used = load_untiled(refs.low_rank.used, _LAYOUT.reduce(1))
     # The norm's sums of squares are the diagonal of `x @ x.T`: the tensor cores add them faster than the threads do.
     gram = None if refs.gain is None else plgpu.ACC((WGMMA_ROWS, WGMMA_ROWS), jnp.float32)
     sums, squares = pl.run_scoped(accumulate, [plgpu.ACC((WGMMA_ROWS, tiles.columns), jnp.float32)] * plan.parts, gram)
     if tiles.splits > 1:
         sums, squares = _reduce_scatter(sums, squares, memory, rank)
 
+    if memory.low_rank:
+        plgpu.barrier_wait(memory.low_rank.filled)
+        sums = [total + _expand(memory.low_rank, part, used) for part, total in enumerate(sums)]
     if squares is not None:
         sums = [scale_rows(total, inverse_rms(squares, in_size, plan.eps), _LAYOUT) for total in sums]
     if refs.bias is not None:
@@ -123,6 +133,17 @@ def batch_kernel(refs: ProjectionRefs, out: Ref, memory: _Memory, *, plan: Proje
     plgpu.commit_smem()
     plgpu.copy_smem_to_gmem(memory.result.at[:num_tokens], out.at[:, strips[0]])
     plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+
+def _expand(memory: LowRankMemory, part: int, used: jax.Array) -> jax.Array:
+    """Returns what the adapter adds to one part of the block's strip."""
+
+    def product(accumulator: Ref) -> jax.Array:
+        plgpu.wgmma(accumulator, memory.values.at[part], memory.b.at[part])
+        return accumulator[...]
+
+    added = pl.run_scoped(product, plgpu.ACC((WGMMA_ROWS, memory.b.shape[2]), jnp.float32))
+    return jnp.where(broadcast(used, 0, added.shape, _LAYOUT) > 0, added, 0)
 
 
 def _load_into_every_row(ref: Ref) -> jax.Array:

@@ -60,7 +60,7 @@ def operands(tokens, dtype, sizes, features):
 
 def oracle(arrays, gated):
     """Computes the layer in float64, with the tokens rounded where the kernels round them."""
-    x, weight, scales, bias, gain, residual = jax.tree.map(lambda array: array.astype(float), arrays)
+    x, weight, scales, bias, gain, residual, _ = jax.tree.map(lambda array: array.astype(float), arrays)
     if gain is not None:
         x, factors = x * (gain + offset_of(arrays)), ((x**2).mean(axis=1, keepdims=True) + EPS) ** -0.5
         early, late = (factors, 1) if len(x) <= GEMV_TOKENS or scales is not None else (1, factors)
@@ -103,7 +103,7 @@ def test_it_lowers_for_cuda(case):
 
 
 def through_layers(arrays, gated, *, fuses):
-    x, weight, scales, bias, gain, residual = jax.tree.map(jnp.asarray, arrays)
+    x, weight, scales, bias, gain, residual, _ = jax.tree.map(jnp.asarray, arrays)
     inner, out = x.shape[1], (2, -1) if gated else (-1,)
     linear = Linear(inner, (1,), x.dtype, bias=bias is not None)
     norm = RMSNorm(inner, x.dtype, eps=EPS, offset=offset_of(arrays))
@@ -158,7 +158,8 @@ def test_layers_of_real_sizes_match_the_oracle(tokens, sizes, features, fp8):
 @pytest.mark.parametrize("execute", EXECUTE)
 @pytest.mark.parametrize(("dtype", "width", "normed"), [(jnp.bfloat16, 1024, True), (np.float16, 384, False)])
 def test_tokens_are_quantised_to_the_nearest_fp8(execute, dtype, width, normed):
-    x, *_, gain, _ = operands(11, dtype, (width, 1), {"gain"} if normed else set())
+    arrays = operands(11, dtype, (width, 1), {"gain"} if normed else set())
+    x, gain = arrays.x, arrays.gain
     x[3] = 0
     values, scales = jax.device_get(execute(functools.partial(mosaic_norm_quant, eps=EPS, offset=1.0), x, gain))
     exact = x.astype(float)
