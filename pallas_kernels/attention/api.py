@@ -176,7 +176,7 @@ def _sm90(
 
 
 def _portable(operands: Operands, *, options: Options, tiles: PortableTiles) -> Result:
-    from transom.pallas_kernels.attention.portable import portable_attention
+    from transom.pallas_kernels.attention.portable.kernel import portable_attention
 
     return portable_attention(operands, options=options, tiles=tiles)
 

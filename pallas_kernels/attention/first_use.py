@@ -62,7 +62,7 @@ def _verdict(layer: Problem, target: Target, device: Any) -> str:
 
 def _compare(layer: Problem, target: Target, device: Any) -> str:
     """Returns how the kernel differs from XLA, or an empty string."""
-    from transom.pallas_kernels.attention.portable import portable_attention  # JAX 0.10 cannot import it.
+    from transom.pallas_kernels.attention.portable.kernel import portable_attention  # JAX 0.10 cannot import it.
 
     with jax.default_device(device), jax.enable_x64(False):
         for name, (operands, options) in _samples(layer).items():

@@ -171,7 +171,9 @@ def portable_tiles(problem: Problem, target: Target) -> PortableTiles:
     rows = choices[-1] if is_prefill or problem.tokens * problem.group > problem.seqs * choices[0] else choices[0]
     if problem.head_dim > 128 and 32 in choices:
         rows = min(rows, 32)
-    tiles = PortableTiles(64 if problem.head_dim <= 128 else 32, rows)
+    # The next tile is all that a block has in flight, so a narrow head takes more keys if the registers allow.
+    size = 128 if problem.head_dim <= 64 and rows == MMA_TILE else 64 if problem.head_dim <= 128 else 32
+    tiles = PortableTiles(size, rows)
     blocks = problem.seqs if not is_prefill else -(-problem.tokens * problem.group // rows)
     resident = max(_PORTABLE_BLOCKS * target.core_count // problem.kv_heads, 1)
     if is_prefill and blocks > resident:

@@ -21,7 +21,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(not TOOLCHAIN, reason="CUDA_T
 
 @pytest.mark.parametrize("capability", ["8.0", "8.6", "8.9", "10.0", "12.0"])
 def test_ptxas_accepts_it_and_it_fits_the_least_shared_memory(capability):
-    names = [*list(CASES)[::4], "everything"] if capability == "8.0" else SOME
+    names = [*list(CASES)[::4], "multi-head", "everything"] if capability == "8.0" else SOME
     names = ["tree", *names[1:]] if capability == "8.6" else names
     command = [sys.executable, "-m", "tests.support.cross_compile", capability, *names]
     env = os.environ | {"PYTHONPATH": os.pathsep.join([TOOLCHAIN, *sys.path])}

@@ -12,7 +12,8 @@ import pytest
 from tests.pallas_kernels.attention.cases import CASES, FP8, Case
 from tests.support.mosaic import interpret, run
 from transom.pallas_kernels import paged_attention
-from transom.pallas_kernels.attention import api, first_use, portable
+from transom.pallas_kernels.attention import api, first_use
+from transom.pallas_kernels.attention.portable import kernel as portable
 from transom.pallas_kernels.attention.problem import Problem
 from transom.pallas_kernels.attention.tiles import candidate_tiles, portable_tiles
 from transom.pallas_kernels.target import Target
@@ -86,8 +87,9 @@ def check(tmp_path, monkeypatch):
     return in_new_process
 
 
-def interpreted(operands, real=portable.portable_attention, **settings):
-    return interpret(functools.partial(real, **settings), operands)
+def right_kernel(operands, real=portable.portable_attention, **settings):
+    execute = interpret if jax.default_backend() == "cpu" else run
+    return execute(functools.partial(real, **settings), operands)
 
 
 needs_interpreter = pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="this JAX's interpreter is too old")
@@ -96,7 +98,7 @@ needs_interpreter = pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="t
 @needs_interpreter
 @pytest.mark.parametrize("layer", [{}, {"kv_dtype": np.dtype(np.int8), "scaled": True}, {"kv_dtype": np.dtype(FP8)}])
 def test_a_right_kernel_passes_and_is_not_checked_again(check, layer):
-    assert check(interpreted, **layer).backend == "portable"
+    assert check(right_kernel, **layer).backend == "portable"
     assert check(mock.Mock(side_effect=AssertionError), **layer).backend == "portable"
 
 
@@ -105,7 +107,7 @@ def test_a_right_kernel_passes_and_is_not_checked_again(check, layer):
 @pytest.mark.parametrize("fault", ["skips", "page_table", "alibi_slopes"])
 def test_a_broken_kernel_is_caught_and_remembered(check, fault):
     def broken(operands, **settings):
-        return interpreted(
+        return right_kernel(
             operands._replace(**{fault: jax.tree.map(jnp.zeros_like, getattr(operands, fault))}), **settings
         )
 
@@ -114,10 +116,10 @@ def test_a_broken_kernel_is_caught_and_remembered(check, fault):
     assert choice.backend == "xla"
     assert "failed its check on A100" in choice.reason
     log.assert_called_once_with(choice.reason, costly=True)
-    assert check(interpreted) == choice
+    assert check(right_kernel) == choice
 
 
 @needs_interpreter
 def test_a_kernel_that_raises_is_tried_again_by_the_next_process(check):
     assert "RuntimeError: out of memory" in check(mock.Mock(side_effect=RuntimeError("out of memory"))).reason
-    assert check(interpreted).backend == "portable"
+    assert check(right_kernel).backend == "portable"

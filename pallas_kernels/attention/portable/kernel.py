@@ -2,7 +2,7 @@
 
 It needs only plain loads and `mma.sync`, so it is the same program on every card. One thread block serves one KV head
 of one work item (`schedule.py`). The next tile of keys and values travels to registers while the present one is
-multiplied from shared memory. No block waits for another: each stores its own result, and XLA merges the splits.
+multiplied from shared memory. No block waits for another: each stores its own result, for `merge.py` to join.
 """
 
 import dataclasses
@@ -19,8 +19,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from transom.pallas_kernels.attention import masks
 from transom.pallas_kernels.attention.blocks import Blocks, max_blocks
+from transom.pallas_kernels.attention.portable.merge import merge_splits
 from transom.pallas_kernels.attention.problem import MASKED, NO_SCORE, Operands, Options, Result
-from transom.pallas_kernels.attention.schedule import Schedule, plan_schedule
+from transom.pallas_kernels.attention.schedule import plan_schedule
 from transom.pallas_kernels.attention.tiles import PortableTiles
 from transom.pallas_kernels.formats import FP8, Pages, values_and_scales
 from transom.pallas_kernels.mosaic.hardware import MMA_TILE, WARPS
@@ -70,7 +71,7 @@ def portable_attention(operands: Operands, *, options: Options, tiles: PortableT
         kernel_name="transom_portable_attention",
         compiler_params=plgpu.CompilerParams(approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane),
     )(_by_row(operands, tiles.rows), work_table)
-    return _merge_splits(operands, outs, lses, schedule, block_size, most_splits)
+    return merge_splits(operands, outs, lses, schedule, block_size, most_splits)
 
 
 def _by_row(operands: Operands, rows: int) -> Operands:
@@ -92,33 +93,6 @@ def _by_row(operands: Operands, rows: int) -> Operands:
         alibi_slopes=jax.tree.map(lambda x: jnp.tile(x.reshape(kv_heads, -1), rows)[:, :rows], operands.alibi_slopes),
         kv_scales=operands.kv_scales,
     )
-
-
-def _merge_splits(
-    operands: Operands, outs: jax.Array, lses: jax.Array, schedule: Schedule, block_size: int, most_splits: int
-) -> Result:
-    """Gathers each token's partial results from their slots, and merges them with any attention sinks."""
-    tokens, heads, _ = operands.q.shape
-    group = heads // outs.shape[1]
-    split = jnp.arange(most_splits, dtype=jnp.int32)[:, None]
-    exists = split < schedule.num_splits[None]
-    slot, offset = jnp.divmod(schedule.rows[None] + jnp.where(exists, split, 0) * block_size, block_size)
-
-    def gathered(partial: jax.Array) -> jax.Array:
-        by_token = partial[:, :, : block_size * group].reshape(*partial.shape[:2], block_size, group, -1)
-        return by_token.at[slot, :, offset].get(mode="clip").reshape(most_splits, tokens, heads, -1)
-
-    # A padding row of a decode step has no block, so nothing was stored for it.
-    has_block = jnp.arange(tokens) < (len(operands.kv_lens) if operands.cu_q_lens is None else tokens)
-    parts = gathered(lses)
-    counts = (exists & has_block[None])[..., None, None] & ~(parts <= NO_SCORE)
-    parts = jnp.where(counts, parts, -jnp.inf)
-    lse = jax.nn.logsumexp(parts, axis=0)
-    if operands.sinks is not None:
-        lse = jnp.logaddexp(lse, operands.sinks[None, :, None])
-    out = jnp.where(counts, gathered(outs) * jnp.exp(parts - lse[None]), 0).sum(axis=0)
-    out = out if operands.kv_scales is None else out * operands.kv_scales[1]
-    return out.astype(outs.dtype), lse[..., 0]
 
 
 def _kernel(

@@ -1,0 +1,1 @@
+"""The portable attention kernel, for every NVIDIA GPU since Ampere."""
