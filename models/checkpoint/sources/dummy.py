@@ -5,15 +5,26 @@ from collections.abc import Collection, Iterator, Mapping
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax import lax
 
 from transom.models.config import Config
 from transom.models.params import DTYPES, FLOAT32, parameters
 from transom.models.sharding import made_as, put
 
+_DRAWS = 262_147  # For each leaf. It is a prime, so that no two rows of a matrix start at the same one.
 
-def _draw(seed_and_mean: tuple[int, float], shape: tuple[int, ...]) -> jax.Array:
-    seed, mean = seed_and_mean
-    return jax.random.normal(jax.random.key(seed), shape, jnp.float32) * 0.02 + mean
+
+@jax.jit
+def _draw(seed: int, mean: float) -> jax.Array:
+    return jax.random.normal(jax.random.key(seed), (_DRAWS,), jnp.float32) * 0.02 + mean
+
+
+def _repeat(draws: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """Fills a shape with the draws over and over. To compile a generator for each shape would take seconds."""
+    index = jnp.zeros(shape, jnp.uint32)
+    for axis, size in enumerate(shape):
+        index = index * size + lax.broadcasted_iota(jnp.uint32, shape, axis)
+    return draws.at[index % _DRAWS].get(mode="promise_in_bounds")
 
 
 class DummyWeights:
@@ -39,6 +50,6 @@ def dummy_leaves(leaves: Mapping[str, jax.ShapeDtypeStruct]) -> Iterator[tuple[s
     for seed, (name, leaf) in enumerate(leaves.items()):
         if jnp.issubdtype(leaf.dtype, jnp.floating):
             is_gain = leaf.ndim == 1 and not name.endswith("bias")
-            yield name, made_as(leaf, _draw, (seed, 1.0 if is_gain else 0.0))
+            yield name, made_as(leaf, _repeat, _draw(seed, 1.0 if is_gain else 0.0))
         else:
             yield name, put(jnp.zeros(leaf.shape, leaf.dtype), leaf.sharding)
