@@ -388,17 +388,17 @@ class EngineCore:
     def _warm_up(self, command: messages.WarmUp) -> None:
         try:
             if not self._runner.is_compiled:  # XLA's autotuning needs memory for every program that it compiles.
-                self._drop_kv_cache()
+                self._drop_kv_cache(keep_compiling=True)
             self._scheduler.kv_manager.flush()
             self._runner.warm_up(lazy_on_cpu=command.lazy_on_cpu)
         except BaseException:
             self._drop_kv_cache()
             raise
 
-    def _drop_kv_cache(self) -> None:
+    def _drop_kv_cache(self, *, keep_compiling: bool = False) -> None:
         """Frees the KV cache while no call is unread. Sequences keep their tokens, and will compute them again."""
         self._scheduler.preempt_all()
-        self._runner.free_kv_cache()
+        self._runner.free_kv_cache(keep_compiling=keep_compiling)
 
     def _deliver(self) -> None:
         """Hands each client its new outputs, in one call."""

@@ -247,13 +247,14 @@ class ModelRunner:
                 if bucket not in self._has_run:
                     jax.block_until_ready(self._step(bucket, None))
 
-    def free_kv_cache(self) -> None:
+    def free_kv_cache(self, *, keep_compiling: bool = False) -> None:
         """Frees the KV cache and the decode state. The next launch allocates them again.
 
         It is also needed after a failed step, to which they may have been donated. Until then, nothing is compiled in
-        the background, which would take memory from whoever wanted it freed.
+        the background without `keep_compiling`, since that would take memory from whoever wanted it freed.
         """
-        self._compiler.pause()
+        if not keep_compiling:
+            self._compiler.pause()
         arrays = jax.tree.leaves(self._buffers)
         self._buffers = None
         for array in arrays:  # A traceback that someone keeps would otherwise keep the old cache beside the new.

@@ -134,7 +134,7 @@ class FakeRunner:
     def stop_warming_up(self):
         pass
 
-    def free_kv_cache(self):
+    def free_kv_cache(self, keep_compiling=False):
         self.pool[...] = self.states[...] = -1
 
 

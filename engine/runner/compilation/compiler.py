@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import jax
 from jax._src.config import persistent_cache_min_compile_time_secs
+from jax._src.interpreters.pxla import _dce_jaxpr
 from tqdm.auto import tqdm
 
 from transom.engine.api.forks import is_forked
@@ -20,9 +21,10 @@ from transom.engine.runner.buckets import Bucket
 from transom.engine.runner.compilation import key
 from transom.engine.runner.compilation.disk_cache import DiskCache
 from transom.engine.runner.compilation.gate import Gate, Ticket
-from transom.engine.runner.compilation.policy import worker_count
+from transom.engine.runner.compilation.policy import compiler_options, worker_count
 from transom.engine.runner.compilation.workers import WorkerError, Workers
 from transom.engine.runner.programs import ProgramName, Programs
+from transom.engine.runner.redraws import Redraw
 
 logger = logging.getLogger("transom")
 
@@ -236,8 +238,9 @@ class Compiler:
             logger.info("Compiling %s", name)
             # An executable from JAX's own cache is serialised without its kernels, so none that we may store enters it.
             spans_processes = self.programs.devices.spans_processes
+            options = compiler_options(self.programs.blueprint, name)
             with contextlib.nullcontext() if spans_processes else persistent_cache_min_compile_time_secs(math.inf):
-                compiled = cache.compile(lowered) if cache else lowered.compile()
+                compiled = cache.compile(lowered, options) if cache else lowered.compile(options)
         # If anything has changed meanwhile, even a kernel that was imported late, the key may not describe the program.
         is_unchanged = environment == key.environment_digest(self.programs.devices)
         if cache and is_unchanged and key.source_digest() == key.IMPORTED_SOURCE:
@@ -245,11 +248,10 @@ class Compiler:
         return compiled
 
     def _lower(self, name: ProgramName, ticket: Ticket) -> jax.stages.Lowered:
-        if not isinstance(name, Bucket):  # Only a step takes long enough to wait in line, or to be worth a worker.
-            return self._lower_here(name, ticket)
+        is_worth_a_worker = isinstance(name, Bucket | Redraw)
         try:
             with self._lowering.passing(ticket):
-                return self._lower_here(name, ticket, self._from_worker(name))
+                return self._lower_here(name, ticket, self._from_worker(name) if is_worth_a_worker else None)
         finally:
             if self._workers and self._lowering.is_idle:
                 self._workers.end_idle()
@@ -267,7 +269,10 @@ class Compiler:
         with _tracing:
             if self._cancelled and not ticket.urgent:
                 raise concurrent.futures.CancelledError
-            return self.programs.trace(name, exported).lower()
+            lowered = self.programs.trace(name, exported).lower()
+            # From JAX 0.11 on, an entry of this weak cache holds its own key, and through that the executable.
+            _dce_jaxpr.cache_clear()
+            return lowered
 
 
 @atexit.register

@@ -96,15 +96,15 @@ class DiskCache:
             os.utime(path)
         return compiled
 
-    def compile(self, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
+    def compile(self, lowered: jax.stages.Lowered, options: dict[str, Any]) -> jax.stages.Compiled:
         """Compiles a program. On a GPU, all programs share XLA's autotuning results, which are kept here too."""
         if self._devices.platform != "gpu" or not os.access(self._folder, os.W_OK):
-            return lowered.compile()
+            return lowered.compile(options)
         results = self._folder / "autotuning"
         try:
-            return lowered.compile({"xla_gpu_per_fusion_autotune_cache_dir": str(results)})
+            return lowered.compile(options | {"xla_gpu_per_fusion_autotune_cache_dir": str(results)})
         except jax.errors.JaxRuntimeError:
-            compiled = lowered.compile()
+            compiled = lowered.compile(options)
             shutil.rmtree(results, ignore_errors=True)  # It works without them, so they may be damaged.
             return compiled
 

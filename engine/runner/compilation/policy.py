@@ -1,18 +1,22 @@
-"""How much of the machine an engine gives to building its programs."""
+"""How much of the machine, and how much tuning, an engine gives to building its programs."""
 
 import math
 import os
+from typing import Any
 
 import jax
 
+from transom.engine.runner.buckets import Bucket
 from transom.engine.runner.devices import Devices
-from transom.engine.runner.programs import Programs
+from transom.engine.runner.programs import Blueprint, ProgramName, Programs, Score
+from transom.pallas_kernels.formats import FP8
 
 _CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 # Worker processes, of about 0.5 GB each. A CPU's steps have no Mosaic kernels, and lower quickly.
 _WORKERS = {"gpu": min(_CORES // 2, 8) if _CORES >= 4 else 0}
 _BACKGROUND_PLATFORMS = {"gpu"}  # On a CPU, the compiler and the steps would compete for the same cores.
 _MAX_COMPILATIONS = min(_CORES, 16)
+_CUBLAS_TOKENS = 256  # From this many on, Triton's matmuls are no faster than cuBLAS's.
 
 
 def worker_count(devices: Devices) -> int:
@@ -27,6 +31,19 @@ def worker_count(devices: Devices) -> int:
 def compiles_in_background(devices: Devices) -> bool:
     """Returns whether programs may be compiled while steps run. Processes would not agree on which ones are ready."""
     return devices.platform in _BACKGROUND_PLATFORMS and not devices.spans_processes
+
+
+def compiler_options(blueprint: Blueprint, name: ProgramName) -> dict[str, Any]:
+    """Returns XLA's options for a program. One whose matmuls are all large and plain leaves them to cuBLAS.
+
+    XLA would otherwise compile and time dozens of Triton kernels for each. Those pay where they fuse a slice or a
+    dequantisation, as in the XLA forms of attention, experts and scans. Batch invariance needs one choice throughout.
+    """
+    plan = blueprint.config.attention
+    is_large = isinstance(name, Bucket | Score) and name.tokens >= _CUBLAS_TOKENS
+    fuses = any(each.backend == "xla" and each.operation in ("attention", "moe", "scan") for each in plan.kernels)
+    fuses |= any(dtype == FP8 for _, dtype in blueprint.leaves)
+    return {"xla_gpu_enable_triton_gemm": False} if is_large and not (fuses or plan.target.batch_invariant) else {}
 
 
 def background_compilations(programs: Programs, reserved_bytes: int = 0) -> int:

@@ -15,6 +15,7 @@ from tests.support.probe import Probe
 from transom import LLM
 from transom.engine.api.config import AttentionOptions, StepKind
 from transom.engine.build import plan_step
+from transom.engine.runner.compilation.policy import compiler_options
 from transom.pallas_kernels.target import has_mosaic
 
 HOPPER = types.SimpleNamespace(compute_capability="9.0", device_kind="H100", core_count=132, platform="gpu")
@@ -220,3 +221,23 @@ def test_speculation_uses_the_mosaic_kernels(calls, kind, drafts, layers, tmp_pa
         steps=2,
     )
     assert found == [layers, layers, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("quantization", "attention", "leaves_to_cublas"),
+    [
+        (None, {}, [512, 1024]),
+        ("fp8", {}, []),
+        (None, {"attention_backend": "xla"}, []),
+        (None, {"batch_invariant": True}, []),
+    ],
+)
+def test_only_large_plain_matmuls_go_untuned(tmp_path, quantization, attention, leaves_to_cublas):
+    sizes = {"max_model_len": 512, "max_num_seqs": 2, "max_num_batched_tokens": 1024}
+    config = SIZES | {"model_type": "gemma3_text"}
+    probe = Probe(
+        LLM(tmp_path, config=config, load_format="dummy", dtype="bfloat16", quantization=quantization, **sizes)
+    )
+    step = plan_step(*probe.runner.modules[:2], HOPPER, AttentionOptions(**attention))
+    blueprint = dataclasses.replace(probe.compiler.programs.blueprint, config=step)
+    assert [each.tokens for each in probe.buckets if compiler_options(blueprint, each)] == leaves_to_cublas

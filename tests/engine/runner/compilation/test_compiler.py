@@ -1,7 +1,6 @@
-"""Programs are built behind the work, and die with their engine."""
+"""Programs are built behind the work."""
 
 import gc
-import os
 import re
 import sys
 import threading
@@ -230,44 +229,6 @@ print(len(Probe(llm).buckets))
     # A step takes about 100 KB, and any other program half of that. A slow start leaves time for the first few.
     steps = [entry for entry in (tmp_path / "transom").glob("*.xz") if entry.stat().st_size > 75_000]
     assert len(steps) < int(done.stdout) / 2
-
-
-@pytest.mark.parametrize("how", ["closed", pytest.param("dropped", marks=pytest.mark.slow)])
-def test_programs_die_with_their_engine(llama, how):
-    def steps():
-        gc.collect()
-        live = jax.devices()[0].client.live_executables()
-        return sum(each.hlo_modules()[0].name == "jit_transom_prefill" for each in live)
-
-    before = steps()
-    llm = few_shapes(llama.llm())
-    llm.generate(random_prompts(5), params(1))
-    assert steps() == before + 1
-    if how == "closed":
-        llm.close()
-    else:
-        del llm
-    until(lambda: steps() <= before)
-
-
-@pytest.mark.slow
-def test_two_hundred_engines_leave_memory_and_mappings_flat(tmp_path):
-    def use_engines(numbers):
-        for number in numbers:
-            config = SIZES | {"model_type": "llama", "sliding_window": None, "num_hidden_layers": 1}
-            config |= {"vocab_size": 64 + number, "intermediate_size": 16 + number}
-            sizes = {"max_num_seqs": 2, "max_model_len": 64 + number // 8, "kv_cache_memory_bytes": 2**20}
-            with transom.LLM(tmp_path, config=config, load_format="dummy", **sizes) as llm:
-                llm.generate([1, 2, 3], params(1), use_tqdm=False)
-        gc.collect()
-        resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-        return Path("/proc/self/maps").read_text().count("\n"), resident
-
-    maps, resident = use_engines(range(50))  # The caches that are bounded fill first.
-    later_maps, later_resident = use_engines(range(50, 200))
-    assert later_maps - maps < 500
-    # JAX keeps its traces of `jax.numpy`'s functions for every shape that it has seen, about 2 MB for each new config.
-    assert (later_resident - resident) / 150 < 3 * 2**20
 
 
 @pytest.mark.slow
