@@ -129,7 +129,8 @@ def as_prompt_list(prompts: Any) -> abc.Sequence[Any]:
         prompts = prompts.tolist()
     if not _is_list(prompts):
         return [prompts]
-    holds_prompts = not prompts or any(isinstance(item, str | Mapping) or _is_list(item) for item in prompts)
+    others = (item for item in prompts if type(item) is not int)  # The checks below cost 1 ms for 1,000 ids.
+    holds_prompts = not prompts or any(isinstance(item, str | Mapping) or _is_list(item) for item in others)
     return prompts if holds_prompts else [prompts]
 
 
