@@ -16,7 +16,7 @@ _CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else o
 _WORKERS = {"gpu": min(_CORES // 2, 8) if _CORES >= 4 else 0}
 _BACKGROUND_PLATFORMS = {"gpu"}  # On a CPU, the compiler and the steps would compete for the same cores.
 _MAX_COMPILATIONS = min(_CORES, 16)
-_CUBLAS_TOKENS = 256  # From this many on, Triton's matmuls are no faster than cuBLAS's.
+_CUBLAS_TOKENS = 256  # From this many on, matmuls are bound by arithmetic, which cuBLAS is tuned for.
 
 
 def worker_count(devices: Devices) -> int:

@@ -11,7 +11,7 @@ from transom.models.config import Config
 from transom.models.params import DTYPES, FLOAT32, parameters
 from transom.models.sharding import made_as, put
 
-_DRAWS = 262_147  # For each leaf. It is a prime, so that no two rows of a matrix start at the same one.
+_DRAWS = 262_147  # For each leaf. It is a prime, so that the rows of a matrix start at different ones.
 
 
 @jax.jit
