@@ -2,17 +2,23 @@
 
 import dataclasses
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.typing import ArrayLike
 
 from transom.kvcache.layout import AttentionWindow
 
 _NO_PAGE = -1
+_SMALL_TABLE = 8192  # Up to this many entries, a CPU visits them all faster than it would loop over strips.
+_STRIP = 4  # Columns.
+
+_Span = tuple[jax.Array, jax.Array]  # Each slot's first column, and the one after its last.
+_Change = Callable[["BlockTable", int, jax.Array, jax.Array], "BlockTable"]
 
 
 class Reservation(NamedTuple):
@@ -164,22 +170,24 @@ class BlockTable:
         page_ids = jnp.arange(self.num_pages, dtype=jnp.int32)
         free_pages = page_ids.at[jnp.where(free, free_rank - 1, self.num_pages)].set(page_ids, mode="drop")
         next_free = jnp.cumsum(needed) - needed
-        slots = jnp.arange(len(needed), dtype=jnp.int32)[:, None]
-        new_rows, sources, targets = [], [], []
-        for rows, (begin, end), shared_page in zip(self._rows, spans, shared_pages, strict=True):
-            nth = self._changing_columns(rows)
-            column = jnp.where(fits[:, None] & (nth < (end - begin)[:, None]), begin[:, None] + nth, rows.shape[1])
-            new_rows.append(rows.at[slots, column].set(free_pages[next_free[:, None] + nth], mode="drop"))
+        firsts, sources, targets = [], [], []
+        for (begin, end), shared_page in zip(spans, shared_pages, strict=True):
+            firsts.append(next_free)
             copied = fits & (shared_page != _NO_PAGE)
             sources.append(jnp.where(copied, shared_page, _NO_PAGE))
             targets.append(jnp.where(copied, free_pages[next_free], _NO_PAGE))
             next_free += end - begin
 
+        def deal(table: BlockTable, group: int, nth: jax.Array, columns: jax.Array) -> BlockTable:
+            return table._with_pages(group, columns, free_pages[firsts[group][:, None] + nth])
+
+        spans = [(begin, jnp.where(fits, end, begin)) for begin, end in spans]
+        table = self._visit(dict(enumerate(spans)), deal, self._most_changing)
+
         reservation = Reservation(fits, jnp.concatenate(sources), jnp.concatenate(targets))
         table = dataclasses.replace(
-            self,
+            table,
             lengths=jnp.where(fits, grown.lengths, self.lengths),
-            _rows=tuple(new_rows),
             _ref_counts=self._ref_counts + (free & (free_rank <= needed.sum())),
         )
         return table.drop(reservation.copy_sources), reservation
@@ -187,34 +195,29 @@ class BlockTable:
     def commit(self, num_tokens: ArrayLike) -> "BlockTable":
         """Makes up to `num_tokens` reserved tokens final, and frees the pages that have slid out of a window."""
         table = dataclasses.replace(self, committed=self.committed + self._at_most_uncommitted(num_tokens))
-        new_rows = list(self._rows)
-        for group, rows in enumerate(self._rows):
-            if self.windows[group] is not None:
-                shift = (table._num_departed(group) - self._num_departed(group))[:, None]
-                kept = self._window(group).sink_pages(self.page_size)
-                column = _columns(rows)
-                shift = jnp.where(column < kept, 0, shift)
-                table = table.drop(jnp.where((column >= kept) & (column - kept < shift), rows, _NO_PAGE))
-                new_rows[group] = jnp.take_along_axis(rows, column + shift, axis=1, fill_value=_NO_PAGE)
-        return dataclasses.replace(table, _rows=tuple(new_rows))
+        shifts, spans = {}, {}
+        for group, window in enumerate(self.windows):
+            if window is not None:
+                shifts[group] = table._num_departed(group) - self._num_departed(group)
+                kept = jnp.full_like(self.lengths, self._window(group).sink_pages(self.page_size))
+                spans[group] = kept, jnp.where(shifts[group] > 0, self._num_held(group), kept)
+
+        def slide(table: BlockTable, group: int, nth: jax.Array, columns: jax.Array) -> BlockTable:
+            shift = shifts[group][:, None]
+            table = table.drop(jnp.where(nth < shift, _pages_at(table._rows[group], columns), _NO_PAGE))
+            return table._with_pages(group, columns, _pages_at(table._rows[group], columns + shift))
+
+        return table._visit(spans, slide)
 
     def rewind(self, num_tokens: ArrayLike) -> "BlockTable":
         """Takes back up to `num_tokens` uncommitted tokens, and the pages that only they needed."""
-        table = dataclasses.replace(self, lengths=self.lengths - self._at_most_uncommitted(num_tokens))
-        slots = jnp.arange(len(self.lengths), dtype=jnp.int32)[:, None]
-        new_rows = []
-        for group, rows in enumerate(self._rows):
-            gone = slots, table._num_held(group)[:, None] + self._changing_columns(rows)
-            table = table.drop(rows.at[gone].get(mode="fill", fill_value=_NO_PAGE))
-            new_rows.append(rows.at[gone].set(_NO_PAGE, mode="drop"))
-        return dataclasses.replace(table, _rows=tuple(new_rows))
+        lengths = self.lengths - self._at_most_uncommitted(num_tokens)
+        return self._shortened(lengths, self.committed, self._most_changing)
 
     def release(self, mask: ArrayLike) -> "BlockTable":
         """Empties the slots where the boolean `mask` is true."""
         mask = self._per_slot(mask, jnp.bool_)
-        lengths = jnp.where(mask, 0, self.lengths)
-        committed = jnp.where(mask, 0, self.committed)
-        return dataclasses.replace(self, lengths=lengths, committed=committed)._trim()
+        return self._shortened(jnp.where(mask, 0, self.lengths), jnp.where(mask, 0, self.committed))
 
     def fork(self, parents: ArrayLike) -> "BlockTable":
         """Makes each slot `s` share the committed tokens that slot `parents[s]` had before this call.
@@ -222,16 +225,8 @@ class BlockTable:
         A slot gives up what it held. One whose parent is negative, or not a slot, is left alone.
         """
         parents = self._per_slot(parents)
-        slots = jnp.arange(len(parents), dtype=jnp.int32)
-        forked = (parents >= 0) & (parents < len(slots))
-        parents = jnp.where(forked, parents, slots)
-        table = dataclasses.replace(
-            self,
-            lengths=jnp.where(forked, self.committed[parents], self.lengths),
-            committed=self.committed[parents],
-            _rows=tuple(rows[parents] for rows in self._rows),
-        )
-        return table._take_over_from(self)
+        forked = (parents >= 0) & (parents < len(parents))
+        return self._restarted(forked, self.committed[parents], [rows[parents] for rows in self._rows])
 
     def attach(self, lengths: ArrayLike, rows: Sequence[ArrayLike]) -> "BlockTable":
         """Starts each slot whose length is positive with that many committed tokens, in pages that exist.
@@ -243,14 +238,7 @@ class BlockTable:
         given = [jnp.asarray(each, jnp.int32) for each in rows]
         if [each.shape for each in given] != [each.shape for each in self._rows]:
             raise ValueError(f"rows must have the shapes {[each.shape for each in self._rows]}, one for each group")
-        chosen = (lengths > 0) & (lengths <= self.max_len)
-        table = dataclasses.replace(
-            self,
-            lengths=jnp.where(chosen, lengths, self.lengths),
-            committed=jnp.where(chosen, lengths, self.committed),
-            _rows=tuple(jnp.where(chosen[:, None], new, old) for new, old in zip(given, self._rows, strict=True)),
-        )
-        return table._take_over_from(self)
+        return self._restarted((lengths > 0) & (lengths <= self.max_len), lengths, given)
 
     def retain(self, pages: ArrayLike) -> "BlockTable":
         """Adds a reference to each listed page, so that it outlives its rows. Negative ids are skipped."""
@@ -265,26 +253,70 @@ class BlockTable:
         counts = self._ref_counts.at[jnp.where(pages < 0, self.num_pages, pages)].add(change, mode="drop")
         return dataclasses.replace(self, _ref_counts=counts)
 
-    def _take_over_from(self, old: "BlockTable") -> "BlockTable":
-        """Moves the references from the rows of `old` to this table's rows."""
-        table = self
-        for old_rows, new_rows in zip(old._rows, self._rows, strict=True):
-            table = table.retain(new_rows).drop(old_rows)
-        return table._trim()
+    def _restarted(self, chosen: jax.Array, lengths: jax.Array, given: list[jax.Array]) -> "BlockTable":
+        """Gives each `chosen` slot that many committed tokens, in the first pages of its `given` rows."""
+        table = dataclasses.replace(
+            self.release(chosen),
+            lengths=jnp.where(chosen, lengths, self.lengths),
+            committed=jnp.where(chosen, lengths, self.committed),
+        )
 
-    def _trim(self) -> "BlockTable":
-        """Drops the pages past each row's length."""
-        table = self
-        new_rows = []
-        for group, rows in enumerate(self._rows):
-            keep = _columns(rows) < self._num_held(group)[:, None]
-            table = table.drop(jnp.where(keep, _NO_PAGE, rows))
-            new_rows.append(jnp.where(keep, rows, _NO_PAGE))
-        return dataclasses.replace(table, _rows=tuple(new_rows))
+        def share(table: BlockTable, group: int, _: jax.Array, columns: jax.Array) -> BlockTable:
+            pages = _pages_at(given[group], columns)
+            return table.retain(pages)._with_pages(group, columns, pages)
 
-    def _changing_columns(self, rows: jax.Array) -> jax.Array:
-        """Numbers as many columns as a row can gain or lose at once, so that a wide table is not all rewritten."""
-        return _columns(rows[:, : -(-self.max_uncommitted // self.page_size) + 1])
+        ends = [jnp.where(chosen, table._num_held(group), 0) for group in range(len(given))]
+        return table._visit({group: (jnp.zeros_like(end), end) for group, end in enumerate(ends)}, share)
+
+    def _shortened(self, lengths: jax.Array, committed: jax.Array, most_columns: int | None = None) -> "BlockTable":
+        """Returns the table with these lengths, and without the pages past them."""
+        table = dataclasses.replace(self, lengths=lengths, committed=committed)
+
+        def clear(table: BlockTable, group: int, _: jax.Array, columns: jax.Array) -> BlockTable:
+            pages = _pages_at(table._rows[group], columns)
+            # Using `pages` puts the write after the read. Otherwise XLA would copy the whole table for the latter.
+            return table.drop(pages)._with_pages(group, columns, jnp.minimum(pages, _NO_PAGE))
+
+        spans = {group: (table._num_held(group), self._num_held(group)) for group in range(len(self._rows))}
+        return table._visit(spans, clear, most_columns)
+
+    def _visit(self, spans: Mapping[int, _Span], change: _Change, most_columns: int | None = None) -> "BlockTable":
+        """Calls `change(table, group, nth, columns)` so as to cover each group's span of columns, from left to right.
+
+        `columns` is `[slots, n]`: the `nth` of each span, and past the row's end where the span is over. A CPU takes a
+        large table in strips, so its cost follows the longest span. A GPU would have to ask the host when to stop.
+        """
+        widths = {group: min(self._rows[group].shape[1], most_columns or self.max_len) for group in spans}
+
+        def visit(table: BlockTable, numbers: jax.Array) -> BlockTable:
+            for group, (begin, end) in spans.items():
+                nth = numbers[None, : widths[group]]
+                columns = jnp.where(nth < (end - begin)[:, None], begin[:, None] + nth, self._rows[group].shape[1])
+                table = change(table, group, nth, columns)
+            return table
+
+        def at_once() -> BlockTable:
+            return visit(self, jnp.arange(max(widths.values(), default=0), dtype=jnp.int32))
+
+        def in_strips() -> BlockTable:
+            strip = jnp.arange(_STRIP, dtype=jnp.int32)
+            count = -(-jnp.stack([end - begin for begin, end in spans.values()]).max() // _STRIP)
+            return lax.fori_loop(0, count, lambda number, table: visit(table, number * _STRIP + strip), self)
+
+        is_large = len(self.lengths) * sum(widths.values()) > _SMALL_TABLE
+        return lax.platform_dependent(cpu=in_strips, default=at_once) if is_large else at_once()
+
+    def _with_pages(self, group: int, columns: jax.Array, pages: ArrayLike) -> "BlockTable":
+        """Returns the table with `pages` in some columns of a group's rows. It counts no references."""
+        rows = list(self._rows)
+        slots = jnp.arange(len(columns), dtype=jnp.int32)[:, None]
+        rows[group] = rows[group].at[slots, columns].set(pages, mode="drop")
+        return dataclasses.replace(self, _rows=tuple(rows))
+
+    @property
+    def _most_changing(self) -> int:
+        """How many columns a row can gain in one reservation, or lose in one rewind."""
+        return -(-self.max_uncommitted // self.page_size) + 1
 
     def _num_departed(self, group: int) -> jax.Array:
         """Returns how many pages have slid out of each row. Only committed tokens count, so rewinding is safe."""
@@ -308,5 +340,5 @@ class BlockTable:
         return jnp.broadcast_to(array.astype(dtype), self.lengths.shape)
 
 
-def _columns(rows: jax.Array) -> jax.Array:
-    return jnp.arange(rows.shape[1], dtype=jnp.int32)[None]
+def _pages_at(rows: jax.Array, columns: jax.Array) -> jax.Array:
+    return jnp.take_along_axis(rows, columns, axis=1, fill_value=_NO_PAGE)

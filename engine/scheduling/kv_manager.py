@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from transom.engine.api.config import Limits
 from transom.engine.scheduling.batch import Chunk
@@ -39,11 +38,8 @@ def _advance(
     """
     pages = jnp.arange(table.num_pages, dtype=jnp.int32)
     table = table.retain(jnp.where(retains > 0, pages, -1)).drop(jnp.where(retains < 0, pages, -1))
-    # Releasing and attaching visit every entry of the table, so they are skipped when no slot asks.
-    table = lax.cond(changes[_RELEASE].any(), lambda t: t.release(changes[_RELEASE] > 0), lambda t: t, table)
-    table = table.commit(changes[_COMMIT]).rewind(changes[_REWIND])
-    table = lax.cond(changes[_ATTACH].any(), lambda t: t.attach(changes[_ATTACH], rows), lambda t: t, table)
-    table, reservation = table.reserve(changes[_RESERVE])
+    table = table.release(changes[_RELEASE] > 0).commit(changes[_COMMIT]).rewind(changes[_REWIND])
+    table, reservation = table.attach(changes[_ATTACH], rows).reserve(changes[_RESERVE])
     return table, reservation, jnp.stack([table.kv_lens(group) for group in range(len(table.windows))])
 
 
@@ -84,8 +80,9 @@ class KVManager:
         self._in_use = np.zeros(limits.num_pages, bool)
         self._retained = np.zeros(limits.num_pages, bool)  # The cached pages, as the table knows them.
         self._changes = np.zeros((5, limits.max_num_seqs), np.int32)
-        self._attached: dict[int, list[list[int]]] = {}
-        self._no_rows = self._rows_to_attach()
+        # The prefixes that wait to be attached. The table reads nothing else of these, so old ones may stay.
+        self._attached = [np.zeros(self.table.page_table(group).shape, np.int32) for group in range(len(layout.groups))]
+        self._none_attached = jax.device_put(self._attached, self._host)
 
     def commit(self, slot: int, num_tokens: int) -> None:
         """Marks tokens as read and kept, which lets pages leave a sliding window."""
@@ -118,8 +115,8 @@ class KVManager:
         """Starts a sequence's empty slot from a cached prefix."""
         if hit.length:
             self._changes[_ATTACH, sequence.slot] = hit.length
-            self._attached[sequence.slot] = hit.rows
-            for row in hit.rows:
+            for table, row in zip(self._attached, hit.rows, strict=True):
+                table[sequence.slot, : len(row)] = row
                 self._in_use[row] = True
         if self._layout.states and sequence.salt is not None:
             sequence.snapshot_at = self._snapshot_lengths(sequence, hit)
@@ -196,8 +193,7 @@ class KVManager:
         self._changes = np.zeros_like(changes)
         retains = self.prefixes.cached.astype(np.int8) - self._retained
         self._retained = self.prefixes.cached.copy()
-        rows = self._rows_to_attach() if self._attached else self._no_rows
-        self._attached = {}
+        rows = jax.device_put(self._attached, self._host) if changes[_ATTACH].any() else self._none_attached
         self.table, reservation, kv_lens = self._advance(self.table, changes, retains, rows)
         self._kv_lens = np.asarray(kv_lens)
         self._in_use = np.asarray(self.table.owners) > self._retained
@@ -209,12 +205,3 @@ class KVManager:
         """Evicts idle pages until `num_pages` are free or none is idle. Returns how many it evicted."""
         free = len(self._in_use) - int(np.count_nonzero(self._in_use | self.prefixes.cached))
         return self.prefixes.evict(num_pages - free, ~self._in_use)
-
-    def _rows_to_attach(self) -> list[jax.Array]:
-        """Returns each group's page table with only the prefixes that are waiting to be attached."""
-        groups = range(len(self._layout.groups))
-        tables = [np.full(self.table.page_table(group).shape, -1, np.int32) for group in groups]
-        for slot, rows in self._attached.items():
-            for table, row in zip(tables, rows, strict=True):
-                table[slot, : len(row)] = row
-        return jax.device_put(tables, self._host)

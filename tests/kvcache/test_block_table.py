@@ -21,6 +21,8 @@ TABLES = [
     {"num_pages": 30, "page_size": 2, "max_len": 99, "windows": (4, 3), "max_uncommitted": 7, "sink_tokens": (3, 0)},
     {"num_pages": 24, "page_size": 1, "max_len": 12, "windows": (None, 2), "max_uncommitted": 12},
 ]
+# A CPU changes a table of this size in strips.
+WIDE = {"num_pages": 70, "page_size": 1, "max_len": 4000, "windows": (None, 9), "sink_tokens": (0, 2)}
 JITTED = {name: jax.jit(getattr(BlockTable, name)) for name in ("reserve", "commit", "rewind", "release", "fork")}
 
 
@@ -123,7 +125,7 @@ def random_operations(seed, count):
             yield name, rng.integers(0, 8, SLOTS)
 
 
-@pytest.mark.parametrize("sizes", TABLES)
+@pytest.mark.parametrize("sizes", [*TABLES, WIDE])
 @settings(max_examples=15)
 @given(seed=st.integers(0, 2**32))
 def test_any_history_agrees_with_a_plain_model(sizes, seed):
@@ -152,7 +154,7 @@ def test_any_history_agrees_with_a_plain_model(sizes, seed):
         assert_same_ownership(table, plain)
 
 
-@pytest.mark.parametrize("sizes", TABLES)
+@pytest.mark.parametrize("sizes", [*TABLES, WIDE])
 @settings(max_examples=15)
 @given(seed=st.integers(0, 2**32))
 def test_every_sequence_reads_back_its_own_tokens(sizes, seed):
