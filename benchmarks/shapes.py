@@ -39,6 +39,7 @@ _QWEN_MOE = {"tied": False, "positions": 40960, "num_experts": 128, "num_experts
 _QWEN_MOE |= {"moe_intermediate_size": 768, "norm_topk_prob": True}
 _QWEN3_5 = {"tied": False, "positions": 262144, "linear_num_key_heads": 16, "linear_num_value_heads": 32}
 _QWEN3_5 |= {"rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25}}
+_QWEN3_5 |= {"mamba_ssm_dtype": "float32"}  # As published. vLLM reads it, and our states are always float32.
 _QWEN3_5_MOE = _QWEN3_5 | {"num_experts": 256, "num_experts_per_tok": 8}
 _QWEN3_5_MOE |= {"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512}
 _GPT_OSS = {"tied": False, "num_local_experts": 32, "num_experts_per_tok": 4}

@@ -60,7 +60,7 @@ class Target:
     compute_capability: str | None = None
     core_count: int = 1
     backend: str = "auto"  # As the user asked for it. "portable" turns off Hopper's kernels, and "xla" all of them.
-    portable_failure: str | None = None  # How the portable kernel failed its check on this device.
+    portable_failure: str | None = None  # How a portable kernel failed its check on this device.
     sharded: bool = False  # The pass is split over a mesh.
     differentiable: bool = False  # The pass may be differentiated.
     batch_invariant: bool = False  # Only implementations that give a token the same bits in any batch may run.
@@ -129,8 +129,8 @@ class Target:
         has_portable = "portable" in by_backend
         if is_xla and has_portable and not self.batch_invariant:
             reason = reasons[-1]  # The kernel that asks least of the device came closest.
-        # Off Hopper, XLA is no fallback for an operation that has only Hopper's kernel. Nor is it under invariance.
-        if is_xla and (has_portable or (self.sm90_obstacle is None and not self.batch_invariant)):
+        # Off Hopper, XLA is no fallback for an operation that has only Hopper's kernel.
+        if is_xla and (has_portable or self.sm90_obstacle is None):
             log_fallback(reason, costly=self.platform == "gpu")
         return Choice(operation.name, implementation.backend, reason)
 

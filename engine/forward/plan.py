@@ -20,7 +20,7 @@ from transom.pallas_kernels.attention.problem import Problem
 from transom.pallas_kernels.formats import FP8
 from transom.pallas_kernels.kv_write.api import KV_WRITE
 from transom.pallas_kernels.linear.problem import LinearProblem
-from transom.pallas_kernels.ssm.api import SCAN, ScanProblem
+from transom.pallas_kernels.ssm.api import SCAN
 from transom.pallas_kernels.target import Choice, Target
 
 logger = logging.getLogger("transom")
@@ -162,7 +162,7 @@ def _other_choices(spec: ModelSpec, problems: Sequence[Problem], target: Target,
         if layer.shares is None:
             no_rope = Choice(KV_WRITE.name, "xla", "without RoPE, the write is a single scatter")
             choices.append(target.choose(KV_WRITE, problem) if layer.rope else no_rope)
-    choices += [target.choose(SCAN, ScanProblem(layer, longest)) for layer in spec.recurrent for longest in (1, None)]
+    choices += [target.choose(SCAN, layer) for layer in spec.recurrent]
     for operation, traced in spec.operations:
         share = traced.share(devices) if isinstance(traced, LinearProblem) else traced
         choices += [target.choose(operation, dataclasses.replace(share, tokens=tokens)) for tokens in _TYPICAL_TOKENS]

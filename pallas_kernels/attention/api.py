@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from transom.pallas_kernels import ragged
-from transom.pallas_kernels.attention import arguments, first_use
+from transom.pallas_kernels.attention import arguments, check
 from transom.pallas_kernels.attention.invariant import invariant_attention
 from transom.pallas_kernels.attention.problem import Operands, Options, Problem, Result
 from transom.pallas_kernels.attention.tiles import MosaicTiles, PortableTiles, invariant_tiles, tuned_tiles
@@ -156,7 +156,7 @@ def paged_attention(
     )
     target = resolve_target(backend, k_pages)
     if backend == "auto":
-        target = first_use.checked(target, device_of(k_pages), [Problem.of(operands, options)])
+        target = check.checked(target, device_of(k_pages), [Problem.of(operands, options)])
     out, lse = _attend(operands, options, target, arguments.read_position_offsets(position_offsets, kv_lens))
     if sink_tokens and options.window is not None and out.size and len(kv_lens):
         sink_operands = operands._replace(q=q if sink_q is None else sink_q, sinks=None)

@@ -9,15 +9,14 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from transom.pallas_kernels.invariant.arithmetic import pinned
 from transom.pallas_kernels.invariant.matmul import tiled_matmul
+from transom.pallas_kernels.moe import check
+from transom.pallas_kernels.moe.problem import MAX_TILE_ROWS, GroupedProblem, sm80_obstacle, sm90_obstacle
 from transom.pallas_kernels.moe.xla import xla_grouped_matmul, xla_matrix_gradient
-from transom.pallas_kernels.target import Implementation, Operation, Target, arithmetic_for
-
-_MAX_TILE_ROWS = 128
+from transom.pallas_kernels.target import Implementation, Operation, Target, arithmetic_for, default_device
 
 
 class Grouping(NamedTuple):
@@ -41,7 +40,7 @@ class Grouping(NamedTuple):
         if not chosen.size or (few and parts == 1):  # Each choice is a tile of one row.
             return cls(flat, order[:, None] // choices, order.reshape(chosen.shape), jnp.int32(chosen.size))
         # A tile has a power of two of rows, above the average for an expert.
-        rows = min(1 << (-(-chosen.size // (num_groups * parts))).bit_length(), _MAX_TILE_ROWS)
+        rows = min(1 << (-(-chosen.size // (num_groups * parts))).bit_length(), MAX_TILE_ROWS)
         tiles = min(chosen.size, (chosen.size + num_groups * (rows - 1)) // rows)
         member = flat[:, None] == jnp.arange(num_groups, dtype=jnp.int32)[None]
         seen = jnp.cumsum(member, axis=0, dtype=jnp.int32)  # How often each expert has been chosen so far.
@@ -65,15 +64,6 @@ class Grouping(NamedTuple):
         return jnp.where((jnp.arange(len(tiles)) < self.used)[:, None, None], tiles, 0)
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class GroupedProblem:
-    """The static facts of a grouped matmul that decide its implementation."""
-
-    tokens: int  # Rows in all tiles.
-    dtype: np.dtype
-    matrix_shape: tuple[int, ...]
-
-
 def grouped_matmul(tiles: jax.Array, matrices: jax.Array, grouping: Grouping, target: Target) -> jax.Array:
     """Multiplies `[tiles, rows, in]` by `[groups, in, out]`, into float32. Tiles that are not in use may hold anything.
 
@@ -86,6 +76,7 @@ def grouped_matmul(tiles: jax.Array, matrices: jax.Array, grouping: Grouping, ta
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _multiply(target: Target, tiles: jax.Array, matrices: jax.Array, grouping: Grouping) -> jax.Array:
     problem = GroupedProblem(tokens=grouping.tokens.size, dtype=tiles.dtype, matrix_shape=matrices.shape[1:])
+    target = check.checked(target, default_device(), [problem])  # An engine has done so already, but not a trainer.
     return MOE.implementation(target.choose(MOE, problem).backend)(tiles, matrices, grouping, target)
 
 
@@ -109,25 +100,21 @@ def _backward(target: Target, residuals: _Residuals, d_out: jax.Array) -> tuple[
 _multiply.defvjp(_forward, _backward)
 
 
-def _sm90_obstacle(problem: GroupedProblem, target: Target) -> str | None:
-    if obstacle := target.sm90_obstacle:
-        return obstacle
-    if problem.dtype.itemsize > 2:
-        return f"the Mosaic kernel takes 16-bit or FP8 weights, not {problem.dtype}"
-    if any(size % 64 for size in problem.matrix_shape):
-        return f"the Mosaic kernel takes sizes that are multiples of 64, not {list(problem.matrix_shape)}"
-    return None if problem.tokens else "there are no tokens"
-
-
 def _sm90(tiles: jax.Array, matrices: jax.Array, grouping: Grouping, target: Target) -> jax.Array:
     from transom.pallas_kernels.moe.sm90 import mosaic_grouped_matmul  # JAX 0.10 cannot import these.
     from transom.pallas_kernels.moe.sm90_prefill import mosaic_prefill_matmul
 
-    if tiles.shape[1] == _MAX_TILE_ROWS:
+    if tiles.shape[1] == MAX_TILE_ROWS:
         return mosaic_prefill_matmul(tiles, matrices, grouping.groups, grouping.used, cores=target.core_count)
     sums = mosaic_grouped_matmul(tiles, matrices, grouping.groups, grouping.used)
     with arithmetic_for(target):  # Both kernels sum in the same order, so only the other's rounding sets them apart.
         return pinned(sums.astype(tiles.dtype)).astype(sums.dtype) if target.batch_invariant else sums
+
+
+def _portable(tiles: jax.Array, matrices: jax.Array, grouping: Grouping, target: Target) -> jax.Array:
+    from transom.pallas_kernels.moe.portable import portable_grouped_matmul  # JAX 0.10 cannot import it.
+
+    return portable_grouped_matmul(tiles, matrices, grouping.groups, grouping.used)
 
 
 def _xla(tiles: jax.Array, matrices: jax.Array, grouping: Grouping, target: Target) -> jax.Array:
@@ -143,7 +130,8 @@ def _invariant(tiles: jax.Array, matrices: jax.Array, grouping: Grouping, target
 MOE: Operation[GroupedProblem] = Operation(
     "moe",
     (
-        Implementation("mosaic", _sm90, _sm90_obstacle, batch_invariant=True),
+        Implementation("mosaic", _sm90, sm90_obstacle, batch_invariant=True),
+        Implementation("portable", _portable, sm80_obstacle),
         Implementation("xla", _xla),
         Implementation("invariant", _invariant, batch_invariant=True),
     ),

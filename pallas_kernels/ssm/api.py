@@ -1,67 +1,80 @@
 """The entry point of a recurrent layer's scan over the states that an engine keeps."""
 
-import dataclasses
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from transom.pallas_kernels import first_use
 from transom.pallas_kernels.ssm.gated_delta import DeltaSpec, GatedDelta
 from transom.pallas_kernels.ssm.recurrence import Recurrence, RecurrentSpec, Runs, State
 from transom.pallas_kernels.target import Implementation, Operation, Target
 
-_TILE_ROWS = 32  # Of a head's state, for one thread block.
-_STATE_SIZES = (32, 64, 128, 256)  # Each thread then has elements of its own, which it can update in place.
-_MOST_TOKENS = 8  # Of a sequence. The kernel unrolls them.
-
-
-@dataclasses.dataclass(frozen=True)
-class ScanProblem:
-    """The static facts that decide a scan's implementation."""
-
-    spec: RecurrentSpec
-    longest: int | None  # The most new tokens that a sequence has, or None in a prefill.
+_STATE_SIZES = (32, 64, 128, 256)  # A thread block holds 32 rows of that size in its registers.
 
 
 def scan(
     layer: Recurrence[Any], state: State, runs: Runs, target: Target, *, longest: int | None, keep: bool = True
 ) -> tuple[State, jax.Array]:
     """Returns what `Recurrence.scan_ragged` does. Without `keep`, it returns the states as they were."""
-    backend = target.choose(SCAN, ScanProblem(layer.spec, longest)).backend
-    after, y = SCAN.implementation(backend)(layer, state, runs, longest, keep)
+    after, y = SCAN.implementation(target.choose(SCAN, layer.spec).backend)(layer, state, runs, longest, keep)
     return after if keep else state, y
 
 
-def _sm90_obstacle(problem: ScanProblem, target: Target) -> str | None:
-    spec = problem.spec
+def checked(target: Target, device: Any, specs: Iterable[RecurrentSpec]) -> Target:
+    """Returns `target`, without the portable kernels if this one would serve one of `specs` and gets it wrong."""
+    return first_use.checked(target, device, _samples, (spec for spec in specs if _obstacle(spec, target) is None))
+
+
+def _obstacle(spec: RecurrentSpec, target: Target) -> str | None:
     if not isinstance(spec, DeltaSpec):
         return "Mamba-2 has no Mosaic kernel"
-    if target.sm90_obstacle:
-        return target.sm90_obstacle
+    if target.sm80_obstacle:
+        return target.sm80_obstacle
     if target.sharded:
         return "the delta rule's kernel does not run on a mesh"
-    if problem.longest is None or problem.longest > _MOST_TOKENS:
-        return f"more than {_MOST_TOKENS} tokens of a sequence are faster as matmuls"
-    if spec.head_dim % _TILE_ROWS or spec.state_size not in _STATE_SIZES:
+    if spec.head_dim % 32 or spec.state_size not in _STATE_SIZES:
         return f"the delta rule's kernel has no tiles for heads of {spec.state_size} x {spec.head_dim}"
     return None
 
 
-def _sm90(layer: GatedDelta, state: State, runs: Runs, longest: int, keep: bool) -> tuple[State, jax.Array]:
-    from transom.pallas_kernels.ssm.sm90 import mosaic_delta
+def _portable(layer: GatedDelta, state: State, runs: Runs, longest: int | None, keep: bool) -> tuple[State, jax.Array]:
+    from transom.pallas_kernels.ssm.portable import portable_delta  # JAX 0.10 cannot import it.
 
-    conv_state, activated, gates = layer.convolve_runs(state.conv_state, runs, longest)
-    chunk, rows = layer.chunk(activated, gates), runs.rows(state.ssm_state)
-    ssm_state, results = mosaic_delta(state.ssm_state, chunk, rows, runs.fresh, tile_rows=_TILE_ROWS, keep=keep)
-    y = jnp.zeros((len(layer.inputs), layer.spec.inner), jnp.float32)
-    y = y.at[runs.tokens(longest, len(y))].set(jax.lax.collapse(results, 2), mode="drop")
-    return State(conv_state, ssm_state), y
+    conv_state, activated = layer.convolve_ragged(state.conv_state, runs)
+    tokens = jax.tree.map(lambda field: field[0], layer.chunk(activated[None], layer.gates[None]))
+    ssm_state, y = portable_delta(state.ssm_state, tokens, runs, longest=longest, keep=keep)
+    _, nth = runs.locate(len(y))
+    return State(conv_state, ssm_state), jnp.where(nth[:, None] >= 0, y.reshape(len(y), -1), 0)
 
 
 def _xla(layer: Recurrence[Any], state: State, runs: Runs, longest: int | None, keep: bool) -> tuple[State, jax.Array]:
     return layer.scan_ragged(state, runs, longest)
 
 
-SCAN: Operation[ScanProblem] = Operation(
-    "scan", (Implementation("mosaic", _sm90, _sm90_obstacle), Implementation("xla", _xla))
+def _samples(spec: DeltaSpec, _: Target) -> Iterator[tuple[str, Any, Any]]:
+    rng = np.random.default_rng(0)
+
+    def uniform(*shape: int) -> jax.Array:
+        return jnp.float32(rng.random(shape))
+
+    for name, counts, longest in (("decoding", [1, 1], 1), ("a prefill", [3, 37], None)):
+        gates = jnp.stack([-uniform(sum(counts), spec.heads), uniform(sum(counts), spec.heads)], axis=1)
+        inputs, weight = uniform(sum(counts), spec.channels) - 0.5, uniform(spec.conv_kernel, spec.channels)
+        layer = {"inputs": inputs, "gates": gates, "conv_weight": weight}
+        state = State(*(uniform(*rows.shape) for rows in spec.allocate(3)))
+        runs = Runs(jnp.int32([0, counts[0]]), jnp.int32(counts), jnp.int32([2, 0]), jnp.array([True, False]))
+
+        def run(backend: str, layer: Any, state: State, runs: Runs, longest: int | None) -> tuple[State, jax.Array]:
+            return SCAN.implementation(backend)(GatedDelta(spec=spec, **layer), state, runs, longest, True)
+
+        jitted = jax.jit(run, static_argnums=(0, 4))
+        found, expected = (jitted(backend, layer, state, runs, longest) for backend in ("portable", "xla"))
+        yield f"the delta rule in {name}", found, expected
+
+
+SCAN: Operation[RecurrentSpec] = Operation(
+    "scan", (Implementation("portable", _portable, _obstacle), Implementation("xla", _xla))
 )

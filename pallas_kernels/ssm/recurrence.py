@@ -72,6 +72,12 @@ class Runs(NamedTuple):
         nth = jnp.arange(size, dtype=jnp.int32)[None]
         return jnp.where(nth < self.counts[:, None], self.starts[:, None] + nth, nowhere)
 
+    def locate(self, num_tokens: int) -> tuple[jax.Array, jax.Array]:
+        """Returns each token's run and its index within that, which is -1 for a token in no run."""
+        nth = jnp.arange(num_tokens, dtype=jnp.int32)[:, None] - self.starts[None]
+        nth = jnp.where((nth >= 0) & (nth < self.counts[None]), nth, -1)
+        return lax.argmax(nth, 1, jnp.int32), nth.max(axis=1)
+
     def rows(self, states: jax.Array) -> jax.Array:
         """Returns each run's row of `states`, which is out of range if it has no tokens."""
         return jnp.where(self.counts > 0, self.slots, len(states))
@@ -179,19 +185,35 @@ class Recurrence(abc.ABC, Generic[Spec]):
         state, y, _ = drain(progress, seqs=min(_SHORT_SEQS, len(runs.counts)), size=_SHORT_CHUNK, leave=0)
         return state, y
 
-    def convolve_runs(self, conv_state: jax.Array, runs: Runs, size: int) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """Returns the convolution's new states, and each run's activations and gates as `[seqs, size, ...]`."""
-        tokens = runs.tokens(size, len(self.inputs))
-        inputs, gates = (x.at[tokens].get(mode="fill", fill_value=0) for x in (self.inputs, self.gates))
-        after, activated = self._convolve(runs.read(conv_state), inputs, runs.counts, None)
-        return runs.write(conv_state, after), activated, gates
+    def convolve_ragged(self, conv_state: jax.Array, runs: Runs) -> tuple[jax.Array, jax.Array]:
+        """Returns the convolution's new states, and its activated results on the flat token axis."""
+        kept = self.spec.conv_kernel - 1
+        before = lax.optimization_barrier(runs.read(conv_state))
+        run, nth = runs.locate(len(self.inputs))
+        inputs = self.inputs.astype(jnp.float32)
+
+        def tap(distance: int) -> jax.Array:
+            earlier = before.at[run, kept + nth - distance].get(mode="clip", wrap_negative_indices=False)
+            return (
+                jnp.where(nth[:, None] >= distance, jnp.roll(inputs, distance, axis=0), earlier) if distance else inputs
+            )
+
+        last = runs.counts[:, None] + jnp.arange(-kept, 0, dtype=jnp.int32)[None]  # Counted from each run's start.
+        own = inputs.at[runs.starts[:, None] + last].get(mode="clip")
+        older = jnp.take_along_axis(before, (kept + last)[..., None], axis=1, mode="clip")
+        after = jnp.where(last[..., None] >= 0, own, older)
+        return runs.write(conv_state, after), self._activate([tap(kept - number)[None] for number in range(kept + 1)])[
+            0
+        ]
 
     def _advance(self, state: State, y: jax.Array, runs: Runs, size: int) -> tuple[State, jax.Array]:
         """Advances each run's slot by one chunk of `size` tokens, which must hold all of `runs.counts`."""
-        conv_state, activated, gates = self.convolve_runs(state.conv_state, runs, size)
+        tokens = runs.tokens(size, len(y))
+        inputs, gates = (x.at[tokens].get(mode="fill", fill_value=0) for x in (self.inputs, self.gates))
+        conv_state, activated = self._convolve(runs.read(state.conv_state), inputs, runs.counts, None)
         after, results = self.mix(runs.read(state.ssm_state), activated, gates, None)
-        y = y.at[runs.tokens(size, len(y))].set(results, mode="drop")
-        return State(conv_state, runs.write(state.ssm_state, after)), y
+        y = y.at[tokens].set(results, mode="drop")
+        return State(runs.write(state.conv_state, conv_state), runs.write(state.ssm_state, after)), y
 
     def _convolve(
         self, conv_state: jax.Array, inputs: jax.Array, counts: jax.Array, positions: jax.Array | None
@@ -201,9 +223,13 @@ class Recurrence(abc.ABC, Generic[Spec]):
         width = self.spec.conv_kernel
         window = jnp.concatenate([conv_state, inputs.astype(jnp.float32)], axis=1)
         conv_state = jax.vmap(lambda row, count: lax.dynamic_slice_in_dim(row, count, width - 1))(window, counts)
-        taps = (_if_within(positions, width - 1 - tap, window[:, tap : tap + size]) for tap in range(width))
+        taps = [_if_within(positions, width - 1 - tap, window[:, tap : tap + size]) for tap in range(width)]
+        return conv_state, self._activate(taps)
+
+    def _activate(self, taps: list[jax.Array]) -> jax.Array:
+        """Filters the convolution's inputs, oldest first and each `[rows, size, channels]`, and activates the sum."""
         filtered = sum(values * self.conv_weight[tap][None, None] for tap, values in enumerate(taps))
-        return conv_state, jax.nn.silu(filtered if self.bias is None else filtered + self.bias[None, None])
+        return jax.nn.silu(filtered if self.bias is None else filtered + self.bias[None, None])
 
 
 def _if_within(positions: jax.Array | None, distance: Any, x: jax.Array) -> jax.Array:

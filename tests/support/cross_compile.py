@@ -1,8 +1,9 @@
-"""Compiles the portable kernel for a GPU that is not here, with XLA's CUDA plugin and ptxas.
+"""Compiles the portable kernels for a GPU that is not here, with XLA's CUDA plugin and ptxas.
 
 Run it as `python -m tests.support.cross_compile 8.0 CASE...`. Mosaic prints each kernel's PTX and resources.
 """
 
+import dataclasses
 import functools
 import os
 import sys
@@ -11,12 +12,21 @@ from unittest import mock
 os.environ |= {"JAX_PLATFORMS": "cpu", "MOSAIC_GPU_DUMP_PTX": "1", "MOSAIC_GPU_DUMP_RESOURCES": "1"}
 
 import jax
+import numpy as np
 from jax.experimental import topologies
 from jax.experimental.mosaic.gpu import utils
 
 from tests.pallas_kernels.attention.cases import CASES
+from tests.pallas_kernels.ssm.delta_oracle import operands
 from transom.pallas_kernels import paged_attention
+from transom.pallas_kernels.formats import FP8
+from transom.pallas_kernels.moe.api import Grouping, grouped_matmul
+from transom.pallas_kernels.ssm.api import scan
+from transom.pallas_kernels.ssm.gated_delta import DeltaSpec, GatedDelta
+from transom.pallas_kernels.ssm.recurrence import Runs
 from transom.pallas_kernels.target import Target
+
+DELTA = DeltaSpec(heads=4, head_dim=128, groups=2, state_size=128, conv_kernel=4)
 
 # The smallest card since Ampere, as XLA describes one.
 _CARD = """
@@ -50,7 +60,30 @@ def attend(target, *arrays, **keywords):
     return paged_attention(*arrays, **keywords, backend=target)
 
 
+def experts(target, x, matrices, chosen):
+    """Multiplies one token and many, which have blocks of different shapes."""
+    groupings = (Grouping.of(some, len(matrices)) for some in (chosen[:1], chosen))
+    named = dataclasses.replace(target, backend="portable")  # No first-use check can run without the card.
+    return [grouped_matmul(each.gather(x), matrices, each, named) for each in groupings]
+
+
+def delta(target, arrays, state, runs):
+    layer = GatedDelta(spec=DELTA, **arrays)
+    return [scan(layer, state, runs, target, longest=longest) for longest in (1, None)]
+
+
+def call_of(name):
+    """Returns the function and the arrays of an attention case, or of one of the other kernels."""
+    if name.endswith("experts"):
+        dtype = FP8 if name.startswith("fp8") else jax.numpy.bfloat16
+        return experts, np.zeros((512, 512), dtype), np.zeros((8, 512, 512), dtype), np.zeros((512, 2), np.int32)
+    if name == "delta":
+        runs = Runs(*np.zeros((3, 2), np.int32), np.zeros(2, bool))
+        return delta, operands(DELTA, 64, np.random.default_rng(0)), DELTA.allocate(2), runs
+    arrays, keywords, _ = CASES[name].build()
+    return functools.partial(attend, **keywords), *arrays
+
+
 if __name__ == "__main__":
     for name in sys.argv[2:]:
-        arrays, keywords, _ = CASES[name].build()
-        compile_for(sys.argv[1], functools.partial(attend, **keywords), *arrays)
+        compile_for(sys.argv[1], *call_of(name))

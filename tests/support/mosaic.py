@@ -1,5 +1,6 @@
 """Executes Mosaic kernels, in the interpreter or on a GPU. Importing this skips a test module on JAX 0.10."""
 
+import tempfile
 from unittest import mock
 
 import jax
@@ -8,14 +9,17 @@ import numpy as np
 import pytest
 from jax.experimental import io_callback
 
-from transom.pallas_kernels.target import has_mosaic
+from transom.pallas_kernels.target import Target, has_mosaic
 
 if not has_mosaic():
     pytest.skip("the Mosaic kernels need a newer JAX", allow_module_level=True)
 
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from transom.pallas_kernels import first_use
 from transom.pallas_kernels.attention.sm90 import mma_ptx, split_kv
+
+A100 = Target(platform="gpu", device_kind="A100", compute_capability="8.0", core_count=108)
 
 
 def _by_warp(tile):
@@ -56,12 +60,16 @@ class _Counters:
 _COUNTERS = _Counters()  # One for all calls, since a kernel is traced only once.
 
 
-def interpret(attend, *arrays):
-    """Calls `attend` with its kernels interpreted on the CPU, and fails on a data race."""
+def _skip_without_interpreter():
     if jax.__version_info__ < (0, 12):
         pytest.skip("this JAX cannot interpret a wgmma whose left operand is in registers")
     if jax.default_backend() != "cpu":
         pytest.skip("the interpreter runs on a CPU, and JAX has a GPU here")
+
+
+def interpret(attend, *arrays):
+    """Calls `attend` with its kernels interpreted on the CPU, and fails on a data race."""
+    _skip_without_interpreter()
     # The interpreter only prints a race, and keeps its verdict in a private module.
     from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 
@@ -81,3 +89,15 @@ def run(attend, *arrays):
 
 
 EXECUTE = [interpret, pytest.param(run, marks=pytest.mark.gpu)]
+
+
+def first_use_failure(execute, monkeypatch, check):
+    """Returns how `check(target, device)` fails on a new machine whose kernels run through `execute`, or None."""
+    compare = first_use._compare
+    first_use._verdict.cache_clear()
+    if execute is interpret:
+        _skip_without_interpreter()
+    with monkeypatch.context() as patch, tempfile.TemporaryDirectory() as folder:
+        patch.setenv("XDG_CACHE_HOME", folder)
+        patch.setattr(first_use, "_compare", lambda *arguments: execute(compare, *arguments))
+        return check(A100, jax.devices()[0]).portable_failure

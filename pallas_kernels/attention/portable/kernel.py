@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -23,10 +22,10 @@ from transom.pallas_kernels.attention.portable.merge import merge_splits
 from transom.pallas_kernels.attention.problem import MASKED, NO_SCORE, Operands, Options, Result
 from transom.pallas_kernels.attention.schedule import plan_schedule
 from transom.pallas_kernels.attention.tiles import PortableTiles
-from transom.pallas_kernels.formats import FP8, Pages, values_and_scales
+from transom.pallas_kernels.formats import Pages, values_and_scales
+from transom.pallas_kernels.mosaic import mma
 from transom.pallas_kernels.mosaic.hardware import MMA_TILE, WARPS
 from transom.pallas_kernels.mosaic.layouts import (
-    Layout,
     Ref,
     block_and_head,
     broadcast,
@@ -69,7 +68,7 @@ def portable_attention(operands: Operands, *, options: Options, tiles: PortableT
         grid=(len(work_table) * kv_heads,),
         grid_names=("block",),
         kernel_name="transom_portable_attention",
-        compiler_params=plgpu.CompilerParams(approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane),
+        compiler_params=mma.COMPILER_PARAMS,
     )(_by_row(operands, tiles.rows), work_table)
     return merge_splits(operands, outs, lses, schedule, block_size, most_splits)
 
@@ -104,7 +103,7 @@ def _kernel(
     block = Blocks(*fields)
     rows, size = memory.weights.shape
     out_shape, dtype = memory.q.shape, memory.q.dtype
-    layouts = _MatmulLayouts.of(rows, dtype)
+    layouts = mma.MatmulLayouts.of(dtype, row_warps=min(rows // MMA_TILE, WARPS))
     origin = block.start - lax.rem(block.start, size)
     k, v = (_Tiles(pool, refs.page_table, block, head, tile) for pool, tile in zip(refs[1:3], memory[1:3], strict=True))
 
@@ -131,13 +130,13 @@ def _kernel(
         acc, row_max, row_sum = state
         first_key = origin + tile * size
         next_keys, next_values = k.fetch(first_key + size), v.fetch(first_key + size)
-        products = _matmul(by_row(zeros), memory.q, memory.k, layouts, transposed=True)
+        products = mma.matmul(by_row(zeros), memory.q, memory.k, layouts, transposed=True)
         scores = scores_of(products, first_key)
         new_max = jnp.maximum(row_max, scores.max(axis=1))
         weights = jnp.exp(scores - by_row(new_max))
         rescale = jnp.exp(row_max - new_max)
         store_untiled(memory.weights, weights.astype(dtype))
-        acc = _matmul(acc * by_row(rescale, out_shape), memory.weights, memory.v, layouts)
+        acc = mma.matmul(acc * by_row(rescale, out_shape), memory.weights, memory.v, layouts)
         k.store(next_keys, first_key + size)
         v.store(next_values, first_key + size)
         # The denominator keeps a term for each column, so that warps add theirs up only once, after the loop.
@@ -149,7 +148,7 @@ def _kernel(
     @pl.when(block.size > 0)
     def _attend() -> None:
         first_keys, first_values = k.fetch(origin), v.fetch(origin)
-        store_untiled(memory.q, load_untiled(refs.q.at[head, own_rows], _copy_layout(out_shape[1])))
+        store_untiled(memory.q, load_untiled(refs.q.at[head, own_rows], mma.copy_layout(out_shape[1])))
         k.store(first_keys, origin)
         v.store(first_values, origin)
         initial = by_row(zeros, out_shape), zeros + NO_SCORE, by_row(zeros)
@@ -157,36 +156,6 @@ def _kernel(
         row_sum = jnp.maximum(terms.sum(axis=1), 1)  # A query that saw any key has a sum of at least 1.
         store_untiled(outs.at[slot, head], (acc * by_row(1 / row_sum, out_shape)).astype(dtype))
         store_untiled(lses.at[slot, head], row_max + jnp.log(row_sum))
-
-
-class _MatmulLayouts(NamedTuple):
-    """The layouts of `mma.sync`. Warps divide the rows as far as those go, and then the columns."""
-
-    left: Layout
-    right: Layout
-    result: Layout
-
-    @classmethod
-    def of(cls, rows: int, dtype: np.dtype) -> "_MatmulLayouts":
-        kinds = plgpu.Layout.MMA_LHS, plgpu.Layout.MMA_RHS, plgpu.Layout.MMA_ACC
-        return cls(*(kind(dtype, m_warps=min(rows // MMA_TILE, WARPS)) for kind in kinds))
-
-    @property
-    def rows(self) -> Layout:
-        """The layout of one number for each row of the result."""
-        return self.result.reduce(1)
-
-
-def _matmul(acc: jax.Array, left: Ref, right: Ref, layouts: _MatmulLayouts, *, transposed: bool = False) -> jax.Array:
-    """Adds the product of two matrices in shared memory, a few columns of `left` at a time to spare registers."""
-    depth = math.gcd(left.shape[1], 64)  # Mosaic slices a swizzled matrix only in whole strips.
-    for start in range(0, left.shape[1], depth):
-        span = pl.ds(start, depth)
-        operand = right.at[:, span].transpose((1, 0)) if transposed else right.at[span]
-        acc = plgpu.mma(
-            acc, plgpu.load(left.at[:, span], layout=layouts.left), plgpu.load(operand, layout=layouts.right)
-        )
-    return acc
 
 
 @dataclasses.dataclass(frozen=True)
@@ -207,7 +176,7 @@ class _Tiles:
         """Loads a tile into registers. In place of a piece outside the block's keys, it loads the nearest within."""
         values, scales = values_and_scales(self.pool)
         page_size, size = self.pool.shape[2], self._piece_size
-        layout = _copy_layout(self.tile.shape[1])
+        layout = mma.copy_layout(self.tile.shape[1])
         pieces = []
         for offset in range(0, self.tile.shape[0], size):
             key = jnp.maximum(jnp.minimum(jnp.maximum(first_key + offset, self.block.start), self.block.stop - 1), 0)
@@ -219,25 +188,10 @@ class _Tiles:
 
     def store(self, pieces: list[_Piece], first_key: jax.Array) -> None:
         """Dequantises a fetched tile. Rows outside the block's keys become zeros, as a zero weight keeps a NaN."""
-        size, layout = self._piece_size, _copy_layout(self.tile.shape[1])
+        size, layout = self._piece_size, mma.copy_layout(self.tile.shape[1])
         for number, (values, scales) in enumerate(pieces):
             key = plgpu.broadcasted_iota(jnp.int32, values.shape, 0, layout=layout) + (first_key + number * size)
-            values = _widened(values) if values.dtype.itemsize == 1 else values
+            values = mma.widened(values) if values.dtype.itemsize == 1 else values
             values = values if scales is None else values * broadcast(scales, 0, values.shape, layout)
             live = jnp.where((key >= self.block.start) & (key < self.block.stop), values.astype(self.tile.dtype), 0)
             store_untiled(self.tile.at[pl.ds(number * size, size)], live)
-
-
-def _widened(values: jax.Array) -> jax.Array:
-    """Returns 8-bit values in float32. Ampere cannot convert FP8, so its bits are moved to those of a float16."""
-    if values.dtype != FP8:
-        return values.astype(jnp.float32)
-    # Widening repeats the sign, and the mask clears the copy that lands in the exponent. The biases differ by 8.
-    bits = (lax.bitcast_convert_type(values, jnp.int8).astype(jnp.int16) << 7) & ~0x4000
-    return lax.bitcast_convert_type(bits, jnp.float16).astype(jnp.float32) * 2.0**8
-
-
-def _copy_layout(columns: int) -> Layout:
-    """Returns a layout for multiples of 16 rows, in which eight lanes move neighbouring vectors of one row."""
-    strip = math.gcd(columns, 64)
-    return plgpu.Layout.TILED(plgpu.Tiling(((16, strip), (4, strip), (strip // 8,))), (-5,), (-3, -2), -1)

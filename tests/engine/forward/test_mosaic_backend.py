@@ -133,6 +133,18 @@ def test_the_portable_backend_matches_transformers(tiny, kv_cache_dtype):
     assert {choice["backend"] for choice in llm.stats()["kernels"]} == {"portable", "xla"}
 
 
+@pytest.mark.gpu("portable")
+def test_the_portable_backend_runs_experts_and_delta_nets(tmp_path):
+    name = "qwen3_5_moe_text"
+    sizes = {"head_dim": 64, "linear_key_head_dim": 128, "linear_value_head_dim": 128, "moe_intermediate_size": 64}
+    tiny = Tiny.write(tmp_path, name, std=0.05, **TINY_CONFIGS[name] | sizes | EVERY_EXPERT[name])
+    options = {"dtype": "bfloat16", "page_size": 16, "kv_cache_memory_bytes": 2**24, "max_num_batched_tokens": 32}
+    llm = few_shapes(tiny.llm(**options, attention_backend="portable"))
+    portable = {choice["operation"] for choice in llm.stats()["kernels"] if choice["backend"] == "portable"}
+    assert portable == {"attention", "moe", "scan"}
+    tiny.check(llm.generate(random_prompts(2, 31, 90), params(40)), atol=0.15)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["draft", "tree"])
 def test_mosaic_verifies_drafts(tmp_path, kind):

@@ -88,11 +88,11 @@ def test_other_families_use_them_where_they_can(calls, fields, expected):
     assert calls(fields) == expected
 
 
-@pytest.mark.parametrize(("decode_steps", "devices", "expected"), [(8, None, 2), (0, None, 0), (1, 2, 0)])
-def test_a_delta_net_decodes_with_its_kernel_on_one_device(calls, decode_steps, devices, expected):
+@pytest.mark.parametrize(("decode_steps", "devices", "expected"), [(8, None, 2), (0, None, 2), (1, 2, 0)])
+def test_a_delta_net_runs_its_kernel_on_one_device(calls, decode_steps, devices, expected):
     fields = {"model_type": "qwen3_5_text", "full_attention_interval": 3, "num_attention_heads": 4, "head_dim": 256}
     fields |= {"linear_num_key_heads": 2, "linear_num_value_heads": 2, "num_key_value_heads": 2}
-    kernels = ["mosaic_attention", "mosaic_delta"]
+    kernels = ["mosaic_attention", "portable_delta"]
     assert calls(fields, kernels=kernels, devices=devices, **shape_of(decode_steps)) == [1, expected]
 
 

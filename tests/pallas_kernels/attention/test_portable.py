@@ -11,8 +11,9 @@ import pytest
 
 from tests.pallas_kernels.attention.cases import CASES, FP8, Case
 from tests.support.mosaic import interpret, run
-from transom.pallas_kernels import paged_attention
-from transom.pallas_kernels.attention import api, first_use
+from transom.pallas_kernels import first_use, paged_attention
+from transom.pallas_kernels.attention import api
+from transom.pallas_kernels.attention.check import checked
 from transom.pallas_kernels.attention.portable import kernel as portable
 from transom.pallas_kernels.attention.problem import Problem
 from transom.pallas_kernels.attention.tiles import candidate_tiles, portable_tiles
@@ -82,7 +83,7 @@ def check(tmp_path, monkeypatch):
         first_use._verdict.cache_clear()
         problem = Problem(**LAYER | layer)
         with mock.patch.object(portable, "portable_attention", attend):
-            return first_use.checked(A100, jax.devices()[0], [problem]).choose(api.ATTENTION, problem)
+            return checked(A100, jax.devices()[0], [problem]).choose(api.ATTENTION, problem)
 
     return in_new_process
 

@@ -30,10 +30,10 @@ def oracle(spec, arrays, tokens, conv_state, ssm_state):
     return conv_state, state.reshape(ssm_state.shape), results
 
 
-def check_runs(spec, advance, counts, rng, keep=True):
+def check_runs(spec, advance, counts, rng, keep=True, spare=1):
     """Checks that `advance(arrays, state, runs)` continues its slots and touches no other, amid NaN."""
     counts = np.asarray(counts, np.int32)
-    seqs, tokens = len(counts), -(-(counts.sum() + 1) // 512) * 512 if counts.max() > 8 else 64
+    seqs, tokens = len(counts), -(-(counts.sum() + spare) // 512) * 512 if counts.max() > 8 else 64
     arrays, fresh = operands(spec, tokens, rng), rng.random(seqs) < 0.4
     slots = rng.permutation(seqs + 2)[:seqs].astype(np.int32)
     runs = Runs(np.cumsum(counts, dtype=np.int32) - counts, counts, slots, fresh)

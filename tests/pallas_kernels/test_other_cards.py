@@ -1,4 +1,4 @@
-"""The portable kernel, compiled to machine code for the cards that we cannot run.
+"""The portable kernels, compiled to machine code for the cards that we cannot run.
 
 `CUDA_TOOLCHAIN` names a folder in which pip has installed JAX's CUDA plugin and ptxas, as `.ci/run` does.
 """
@@ -14,7 +14,7 @@ import pytest
 from tests.pallas_kernels.attention.cases import CASES
 
 TOOLCHAIN = os.environ.get("CUDA_TOOLCHAIN")
-ROOT = Path(__file__).parents[3]
+ROOT = Path(__file__).parents[2]
 SOME = ["fp8", "prefill-head256"]
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not TOOLCHAIN, reason="CUDA_TOOLCHAIN is not set")]
 
@@ -23,6 +23,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(not TOOLCHAIN, reason="CUDA_T
 def test_ptxas_accepts_it_and_it_fits_the_least_shared_memory(capability):
     names = [*list(CASES)[::4], "multi-head", "everything"] if capability == "8.0" else SOME
     names = ["tree", *names[1:]] if capability == "8.6" else names
+    names = [*names, "experts", "fp8-experts", "delta"]
     command = [sys.executable, "-m", "tests.support.cross_compile", capability, *names]
     env = os.environ | {"PYTHONPATH": os.pathsep.join([TOOLCHAIN, *sys.path])}
     done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
