@@ -7,8 +7,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from transom.pallas_kernels.invariant.arithmetic import pinned
+from transom.pallas_kernels.target import invariant_target
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,7 +84,13 @@ class RopeTables(NamedTuple):
             gains = pinned(jnp.log(length) / math.log(rope.logn_length))
         angles = _angles(rope, positions[:, None])
         cos, sin = pinned(jnp.cos(angles)), pinned(jnp.sin(angles))
-        return cls(cos, sin, gains) if rope.gain == 1 else cls(pinned(cos * rope.gain), pinned(sin * rope.gain), gains)
+        if rope.gain != 1:
+            cos, sin = pinned(cos * rope.gain), pinned(sin * rope.gain)
+        if invariant_target() and x.dtype.itemsize == 2:
+            # Their products with `x` are then exact even when `pinned`, so a kernel may fuse those into its sums.
+            bits = jnp.finfo(jnp.float32).nmant - jnp.finfo(x.dtype).nmant - 2
+            cos, sin = (lax.reduce_precision(each, jnp.finfo(jnp.float32).nexp, bits) for each in (cos, sin))
+        return cls(cos, sin, gains)
 
 
 def _angles(rope: Rope, positions: jax.Array) -> jax.Array:

@@ -133,3 +133,20 @@ def test_int8_does_not_hide_a_nan():
     write, arrays = WRITES["int8"].build("mosaic")
     arrays[2][0, 1, 200] = np.nan
     assert np.argwhere(np.isnan(write(*arrays)[2].scales)).tolist() == [[3, 1, 31]]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_batch_invariant_write_has_the_bits_of_the_xla_twin(dtype):
+    """A million values, since a fused multiply-add changes the rounding of about one in 30,000."""
+    rng, case = np.random.default_rng(0), Write(dtype=dtype, norm_offset=1.0)
+    qkv = [rng.standard_normal((2048, heads, 64)).astype(dtype) for heads in (8, 2, 2)]
+    pools = allocate_pages(64, kv_heads=2, page_size=32, head_dim=64, dtype=dtype)
+    rows = np.arange(64)[None], np.array([2048]), np.array([0, 2048])
+
+    def write(backend):
+        target = dataclasses.replace(Target.of(jax.devices()[0], backend), batch_invariant=True)
+        run = functools.partial(rotate_and_write, rope=case.rope, qk_norm=case.norm, backend=target)
+        return jax.jit(run)(*qkv, *pools, *rows)
+
+    jax.tree.map(np.testing.assert_array_equal, write("mosaic"), write("xla"))
