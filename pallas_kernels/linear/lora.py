@@ -99,10 +99,9 @@ def _fused(
         # Split-K by hand: the mask and the scales then fuse into the sum, where XLA's own would leave them a kernel.
         depth = math.gcd(problem.in_size, _SHRINK_DEPTH)
         a = adapter.a.astype(x.dtype).reshape(-1, depth, adapter.scales.size)
-        x = x.reshape(len(x), -1, depth)
-        if operands.gain is not None:
-            x = (x * (operands.gain.reshape(1, -1, depth).astype(jnp.float32) + problem.offset)).astype(x.dtype)
-        terms = jnp.einsum("tsi,sio->sto", x, a, preferred_element_type=jnp.float32)
+        if (gain := operands.gain) is not None:  # XLA fuses this product into the matmul only if it is in 16 bits.
+            x = (x * (gain.astype(jnp.float32) + problem.offset if problem.offset else gain)[None]).astype(x.dtype)
+        terms = jnp.einsum("tsi,sio->sto", x.reshape(len(x), -1, depth), a, preferred_element_type=jnp.float32)
         terms = terms.reshape(len(a), len(x), *adapter.scales.shape) * adapter.scales[None, None]
         terms = _padded(jnp.where(mask[None, :, None], terms, 0), 0, GEMV_TOKENS, 0, rank)
         values = terms.reshape(*terms.shape[:2], -1).sum(axis=0).astype(x.dtype)

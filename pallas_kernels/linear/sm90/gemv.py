@@ -113,8 +113,8 @@ def gemv_kernel(refs: ProjectionRefs, out: Ref, memory: _Memory, *, plan: Projec
         added = added if memory.norm_factors is None else added * by_token(memory.norm_factors)
         return jnp.where(by_token(refs.low_rank.used) > 0, added, 0)
 
-    if memory.low_rank and plan.low_rank:
-        fetch_low_rank(refs.low_rank.values, refs.low_rank.b, memory.low_rank, starts, plan.low_rank)
+    if memory.low_rank:
+        fetch_low_rank(refs.low_rank.values, refs.low_rank.b, memory.low_rank, starts, plan)
     pl.loop(0, tiles.stages)(fetch)
     _prepare_tokens(refs, memory, rank * own_inputs, plan)
     # The epilogue's operands are loaded early too, while the first tiles arrive.

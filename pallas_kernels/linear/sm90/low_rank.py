@@ -11,8 +11,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from transom.pallas_kernels.linear.problem import LowRankShape
-from transom.pallas_kernels.linear.sm90.tiles import Buffer
+from transom.pallas_kernels.linear.sm90.tiles import Buffer, ProjectionPlan
 from transom.pallas_kernels.mosaic.layouts import Ref, swizzling
 
 
@@ -35,9 +34,11 @@ def low_rank_memory(buffers: Mapping[str, Buffer]) -> LowRankMemory | None:
 
 
 def fetch_low_rank(
-    values: Ref, b: Ref, memory: LowRankMemory, starts: Sequence[jax.Array], shape: LowRankShape
+    values: Ref, b: Ref, memory: LowRankMemory, starts: Sequence[jax.Array], plan: ProjectionPlan
 ) -> None:
     """Starts to copy the columns of B from each of `starts`, and the shrunk tokens of the part that owns them."""
+    shape = plan.low_rank
+    assert shape is not None
     *bounds, period = itertools.accumulate(shape.widths)
     for index, start in enumerate(starts):
         part = sum((lax.rem(start, period) >= bound).astype(jnp.int32) for bound in bounds)

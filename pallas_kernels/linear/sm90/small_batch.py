@@ -109,8 +109,8 @@ def batch_kernel(refs: ProjectionRefs, out: Ref, memory: _Memory, *, plan: Proje
     pl.loop(0, tiles.stages)(fetch)
     if refs.residual is not None:
         plgpu.copy_gmem_to_smem(refs.residual.at[:, strips[0]], memory.result.at[:num_tokens], memory.residual_loaded)
-    if memory.low_rank and plan.low_rank:
-        fetch_low_rank(refs.low_rank.values, refs.low_rank.b, memory.low_rank, strip_starts, plan.low_rank)
+    if memory.low_rank:
+        fetch_low_rank(refs.low_rank.values, refs.low_rank.b, memory.low_rank, strip_starts, plan)
         used = load_untiled(refs.low_rank.used, _LAYOUT.reduce(1))
     # The norm's sums of squares are the diagonal of `x @ x.T`: the tensor cores add them faster than the threads do.
     gram = None if refs.gain is None else plgpu.ACC((WGMMA_ROWS, WGMMA_ROWS), jnp.float32)
