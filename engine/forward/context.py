@@ -192,7 +192,9 @@ class PagedContext(ForwardContext):
         if split.copies > 1:  # They are replicated already, and XLA would pass parts around to split them by KV head.
             heads = jax.lax.with_sharding_constraint(heads, jax.P())
         page_table = place.page_table(self._inputs.page_tables)
-        kv_lens = self._inputs.kv_lens[place.group]
+        groups = self._plan.layout.groups
+        # Groups with one window have equal lengths. From the same array, XLA computes one schedule for all of them.
+        kv_lens = self._inputs.kv_lens[groups.index(groups[place.group])]
         seqs = _Sequences(page_table, kv_lens, self._cu_q_lens, self._inputs.lengths, self._tree_mask)
         return split.unpad(on_local_pages(self._cache, place, layer, heads, (seqs, call.qk_norm)))
 
