@@ -153,7 +153,9 @@ class _Experts(nnx.Module):
         def run(local: _Experts, first: jax.Array, x: jax.Array, chosen: jax.Array, weights: jax.Array) -> jax.Array:
             grouping = Grouping.of(chosen - first[0], count // shards, shards)
             results = local.down_proj(local.inner(grouping.gather(x), grouping, ctx.target), grouping, ctx.target)
-            return total(pinned(grouping.scatter(results) * weights[..., None]), axis=1)[None]
+            terms = jnp.unstack(pinned(grouping.scatter(results) * weights[..., None]), axis=1)
+            # As a reduction, a GPU would fetch a token's rows one after another, and wait for each.
+            return functools.reduce(lambda sums, term: pinned(sums + term), terms)[None]
 
         by_expert = axes if shards > 1 else None
         by_token = token_axes(len(x))
