@@ -56,7 +56,8 @@ class LogitsState(NamedTuple):
         """
 
         def apply(logits: jax.Array) -> jax.Array:
-            history, bias = (rows.at[slots].get(mode="clip") for rows in self)
+            read = jnp.where(settings.adjusted > 0, slots, 0)  # Rows without a use for theirs share one, in the cache.
+            history, bias = (rows.at[read].get(mode="clip") for rows in self)
             if drafts is not None:
                 history = history.at[jnp.arange(len(slots))[:, None], drafts].add(_SAMPLED * (drafts >= 0))
             row = SamplingSettings._make(column[:, None] for column in settings)

@@ -1,7 +1,6 @@
 """Draws tokens from logits. Every setting is an array, so that one program serves any mix of requests."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -141,21 +140,16 @@ class _Sampler:
             beams=(settings.reports_top == TOP_ALLOWED)[:, None],
         )
 
-        def branch(filters: bool, adjusts: bool) -> Samples:
-            logits = adjust(self.allowed) if adjust and adjusts else self.allowed
-            return self._draw_filtered(logits, uses) if filters else self.draw_unfiltered(logits)
+        def adjusted() -> jax.Array:
+            return adjust(self.allowed) if adjust else self.allowed
 
-        # Whether each branch filters, and whether it adjusts. The last one serves every batch that no other does.
-        branches = [(False, False)]
+        # The filters take most of the time to compile, so one branch has them, whether or not it needs to adjust.
+        branches = [lambda: self.draw_unfiltered(self.allowed), lambda: self._draw_filtered(adjusted(), uses)]
         if adjust is not None and self.target.platform != "cpu":  # A CPU would lose more in compiling than it gains.
-            branches += [(False, True)] if self.rough else [(False, True), (True, False)]
-        branches.append((True, True))
+            branches.insert(1, lambda: self.draw_unfiltered(adjusted()))
         needs_filters = (uses.top_k | uses.top_p | uses.min_p | (settings.reports_top > 0)).any()
         needs_adjusting = (settings.adjusted > 0).any()
-        index = jnp.int32(len(branches) - 1)
-        for number, (filters, adjusts) in enumerate(branches[:-1]):
-            index = jnp.where((needs_filters == filters) & (needs_adjusting == adjusts), number, index)
-        return lax.switch(index, [functools.partial(branch, *flags) for flags in branches])
+        return lax.switch(jnp.where(needs_filters, len(branches) - 1, needs_adjusting.astype(jnp.int32)), branches)
 
     def draw_unfiltered(self, logits: jax.Array) -> Samples:
         """Draws by the temperature alone, and reports no likeliest tokens."""
@@ -184,8 +178,11 @@ class _Sampler:
             return Samples(tokens, logprobs, ids, scores)
         raw = self.raw.values
         if logits is not raw:  # Report the model's own likeliest tokens, but keep the banned ones from beams.
-            reported = raw if self.allowed is raw else jnp.where(uses.beams, self.allowed, raw)
-            best, ids = largest(reported, self.num_top)
+
+            def of_the_model() -> tuple[jax.Array, jax.Array]:
+                return largest(raw if self.allowed is raw else jnp.where(uses.beams, self.allowed, raw), self.num_top)
+
+            best, ids = lax.cond((self.settings.reports_top > 0).any(), of_the_model, lambda: (best, ids))
         return Samples(tokens, logprobs, ids, self.normalizer.logprobs(best))
 
     def _cutoff(self, logits: jax.Array, best: jax.Array, uses: _Filters) -> jax.Array:
