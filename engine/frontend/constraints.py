@@ -44,7 +44,7 @@ class RuleMaker:
 
     def rules(self, params: SamplingParams, plan: ChatPlan | None) -> Rules:
         """Returns a request's rules, or raises an error that says why they cannot be enforced."""
-        matcher = None
+        compiled = None
         free_spans = {}
         if needs_grammar(params, plan):
             field = "tools" if params.structured_outputs is None else "structured_outputs"
@@ -52,7 +52,8 @@ class RuleMaker:
                 raise FieldError(f"ignore_eos cannot be followed, since {field} end the answer", "ignore_eos")
             try:
                 grammar = self._grammar(params, plan)
-                matcher = self._compiler.compile(grammar.source)
+                compiled = self._compiler.compile(grammar.source)
+                compiled.expect(params.n)
             except (ValueError, RecursionError) as error:
                 reason = error if isinstance(error, ValueError) else "it is nested too deeply"
                 culprit = "a tool's schema" if field == "tools" else "the structured output"
@@ -62,7 +63,7 @@ class RuleMaker:
         banned = [*self._banned, *(token for token, bias in (params.logit_bias or {}).items() if bias == -math.inf)]
         has_bans = banned or params.allowed_token_ids or params.bad_words
         return Rules(
-            matcher=matcher,
+            grammar=compiled,
             free_spans=free_spans,
             phrases=self._phrases(params.bad_words or ()),
             allowed=mask_of(params.allowed_token_ids, banned, self._vocab_size) if has_bans else None,

@@ -6,6 +6,7 @@ import json
 import math
 import pickle
 import re
+from unittest import mock
 
 import jax
 import jsonschema
@@ -329,3 +330,20 @@ def test_settings_stay_hashable_and_apart_from_the_callers_schema():
     schema["type"] = "string"
     assert params == dataclasses.replace(asking(json='{"type": "integer"}'))
     assert hash(params) == hash(asking(json={"type": "integer"}))
+
+
+def test_the_answers_under_one_grammar_are_spread_over_lexers_that_threads_can_use_at_once(monkeypatch):
+    monkeypatch.setattr(compiler, "MASK_THREADS", 3)
+    monkeypatch.setattr(compiler, "_QUICK_SECONDS", math.inf)
+    monkeypatch.setattr(llguidance, "LLMatcher", compiled := mock.Mock(wraps=llguidance.LLMatcher))
+    grammar = compiler.GrammarCompiler(TOKENIZER, VOCAB, [EOS]).compile("start: /[a-c]+/")
+    counts = []
+    for answers in (1, 1, 5):
+        grammar.expect(answers)
+        counts.append(compiled.call_count)
+    assert counts == [1, 2, 3]
+    first, *others = (grammar.new_matcher() for _ in range(5))
+    start = first.compute_bitmask()
+    assert first.consume_token(TOKENIZER.encode("a")[0])
+    assert first.compute_bitmask() != start
+    assert [each.compute_bitmask() for each in others] == [start] * 4

@@ -1,10 +1,13 @@
 """Compiles grammars with llguidance, and refuses those that are wrong, too large or too slow."""
 
 import functools
+import itertools
+import os
 import signal
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Collection
 
 import llguidance
@@ -12,6 +15,7 @@ import numpy as np
 
 from transom.engine.text.tokenizer import Tokenizer
 
+MASK_THREADS = min(os.cpu_count() or 1, 8)
 MAX_GRAMMAR_BYTES = 2**20
 MAX_COMPILE_SECONDS = 1  # Of processor time, so that a busy machine refuses no more than an idle one.
 # llguidance follows references by recursion, so a long chain of them overflows the stack and ends the process. Nor can
@@ -26,6 +30,7 @@ threading.Thread(target=llguidance.LLMatcher.validate_grammar, args=[sys.stdin.r
 """
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 _CACHED_GRAMMARS = 64
+_QUICK_SECONDS = 0.02
 _LONGEST_REASON = 300
 
 
@@ -34,7 +39,7 @@ class GrammarCompiler:
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_ids: Collection[int]) -> None:
         self._vocabulary = _Vocabulary(tokenizer, vocab_size, sorted(eos_ids))
-        self.compile = functools.lru_cache(_CACHED_GRAMMARS)(functools.partial(_compile, self._vocabulary))
+        self.compile = functools.lru_cache(_CACHED_GRAMMARS)(functools.partial(CompiledGrammar, self._vocabulary))
 
 
 class _Vocabulary:
@@ -59,13 +64,40 @@ class _Vocabulary:
             return self._index
 
 
-def _compile(vocabulary: _Vocabulary, source: str) -> llguidance.LLMatcher:
-    """Returns a matcher at the start of the grammar. It is shared, so each answer must take a copy."""
-    if len(source) > MAX_GRAMMAR_BYTES:
-        raise ValueError(f"it is too large: its grammar has {len(source):,} bytes, and may have {MAX_GRAMMAR_BYTES:,}")
-    if len(source) > _TRIAL_BYTES:
-        _try_in_another_process(source)
-    matcher = llguidance.LLMatcher(vocabulary.get(), source, log_level=0, limits=_LIMITS)
+class CompiledGrammar:
+    """A grammar that gives each answer a matcher of its own.
+
+    A matcher and its copies share one lexer behind a lock, so their masks are computed one after another. A grammar
+    that many answers use is therefore compiled once for each thread, if that is quick.
+    """
+
+    def __init__(self, vocabulary: _Vocabulary, source: str) -> None:
+        if len(source) > MAX_GRAMMAR_BYTES:
+            raise ValueError(
+                f"it is too large: its grammar has {len(source):,} bytes, and may have {MAX_GRAMMAR_BYTES:,}"
+            )
+        if len(source) > _TRIAL_BYTES:
+            _try_in_another_process(source)
+        self._compile = functools.partial(_compile, vocabulary.get(), source)
+        began = time.thread_time()
+        self._originals = [self._compile()]
+        self._most_originals = MASK_THREADS if time.thread_time() - began < _QUICK_SECONDS else 1
+        self._expected = 0
+        self._turns = itertools.count()
+
+    def expect(self, answers: int) -> None:
+        """Prepares for this many more answers, in the caller's thread."""
+        self._expected += answers
+        while len(self._originals) < min(self._expected, self._most_originals):
+            self._originals.append(self._compile())
+
+    def new_matcher(self) -> llguidance.LLMatcher:
+        """Returns a matcher at the start of the grammar."""
+        return self._originals[next(self._turns) % len(self._originals)].deep_copy()
+
+
+def _compile(index: llguidance.LLTokenizer, source: str) -> llguidance.LLMatcher:
+    matcher = llguidance.LLMatcher(index, source, log_level=0, limits=_LIMITS)
     is_possible = np.frombuffer(matcher.compute_bitmask(), np.uint8).any()  # Copies inherit the work that this does.
     if matcher.is_error() or not is_possible:
         raise ValueError(f"it cannot be enforced: {reason_of(matcher)}")

@@ -11,14 +11,14 @@ import llguidance.numpy
 import numpy as np
 
 from transom.engine.api.constraint import MASK_BITS
-from transom.engine.text.grammars.compiler import reason_of
+from transom.engine.text.grammars.compiler import MASK_THREADS, CompiledGrammar, reason_of
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Rules:
     """All that constrains the answers of one request."""
 
-    matcher: llguidance.LLMatcher | None  # At the start of the grammar, if there is one.
+    grammar: CompiledGrammar | None
     free_spans: Mapping[tuple[int, ...], frozenset[int]]  # As in `Grammar`.
     phrases: Mapping[tuple[int, ...], list[int]]  # The tokens that are banned after each run of tokens.
     allowed: np.ndarray | None  # The mask that the request's and the checkpoint's other bans leave, if there are any.
@@ -39,12 +39,12 @@ class AnswerConstraint:
     @functools.cached_property
     def matcher(self) -> llguidance.LLMatcher:
         """Its own matcher, which is copied at the first use, so that answers in the queue take no memory."""
-        assert self.rules.matcher is not None
-        return self.rules.matcher.deep_copy()
+        assert self.rules.grammar is not None
+        return self.rules.grammar.new_matcher()
 
     @property
     def follows_grammar(self) -> bool:
-        return self.rules.matcher is not None and self._span_ends is None
+        return self.rules.grammar is not None and self._span_ends is None
 
     @property
     def needs_mask(self) -> bool:
@@ -53,9 +53,9 @@ class AnswerConstraint:
     def accept(self, token: int) -> bool:
         if self.follows_grammar or token in (self._span_ends or ()):
             self.matcher.consume_token(token)  # An error here shows with the next mask.
-            self._matched.append(token)
-            spans = self.rules.free_spans
-            self._span_ends = next((spans[key] for key in _endings(self._matched) if key and key in spans), None)
+            if spans := self.rules.free_spans:
+                self._matched.append(token)
+                self._span_ends = next((spans[key] for key in _endings(self._matched) if key and key in spans), None)
         elif self._span_ends is not None and token in self.rules.eos_ids and not self.matcher.is_accepting():
             self._span_ends = None  # The model would stop inside its reasoning. The grammar makes it answer instead.
             return False
@@ -86,7 +86,9 @@ def next_masks(constraints: Sequence[AnswerConstraint]) -> list[np.ndarray | str
     masks = masks[:, : math.ceil(rules.vocab_size / MASK_BITS)]
     for each, mask in zip(constraints, masks, strict=True):
         each.apply_bans(mask)
-    stuck = dict.fromkeys(np.flatnonzero(~masks.any(axis=1)).tolist(), "every token that may come next is banned")
+    stuck = dict.fromkeys(
+        np.flatnonzero(np.bitwise_or.reduce(masks, axis=1) == 0).tolist(), "every token that may come next is banned"
+    )
     stuck |= {row: reason_of(matcher) for matcher, row in matchers if matcher.is_error()}
     return [
         f"the constrained answer cannot go on: {stuck[row]}" if row in stuck else mask for row, mask in enumerate(masks)
@@ -103,7 +105,7 @@ def mask_of(allowed: Iterable[int] | None, banned: Iterable[int], vocab_size: in
 
 @functools.cache
 def _executor() -> llguidance.LLExecutor:
-    return llguidance.LLExecutor()
+    return llguidance.LLExecutor(MASK_THREADS)
 
 
 def _latest_tokens(keys: Iterable[tuple[int, ...]]) -> collections.deque[int]:
