@@ -65,6 +65,9 @@ class Detokenizer:
             self._released.append(text)
             self._length += len(text)
             self._context = [*self._context, *last_ids][-CONTEXT_TOKENS:]
+        elif len(last_ids) > _CHARACTER_TOKENS:
+            self.extend(last_ids[: len(last_ids) // 2])
+            self.extend(last_ids[len(last_ids) // 2 :])
         else:  # A decoder may let one bad byte spoil its neighbours, so those go one by one, as in a stream.
             self._released += map(self._complete_characters, last_ids)
 
