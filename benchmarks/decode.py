@@ -26,6 +26,8 @@ from timing import read_ceiling, seconds_per_call
 import transom
 from transom.engine.api.config import StepKind
 from transom.engine.runner.buckets import Bucket
+from transom.engine.scheduling.batch import Batch, Chunk
+from transom.engine.scheduling.sequence import Sequence
 
 GPU_CASES = ["llama-3.1-8b:1:1024", "llama-3.1-8b:64:2048", "llama-3.2-1b:1:1024", "llama-3.2-1b:64:1024"]
 GPU_CASES += ["llama-3.1-8b+fp8:1:1024"]
@@ -79,16 +81,17 @@ def bare_step_seconds(llm: transom.LLM, batch: int, context: int) -> float:
         widths=probe.buckets[0].widths,
         temperature_only=True,
     )
-    buffer = bucket.pack(None, num_slots=0)
-    fields, width = bucket.unpack(buffer), -(-length // Probe(llm).layout.page_size)
-    fields.tokens[:] = fields.slots[:] = np.arange(batch)
-    fields.cu_q_lens[:] = np.arange(batch + 1) * BARE_STEPS
-    fields.lengths[:] = fields.kv_lens[:] = length
-    fields.page_tables[0][:, :width] = np.arange(batch * width).reshape(batch, width)
-    step, inputs = probe.compiler.get(bucket), jax.device_put(buffer)
+    params, start = transom.SamplingParams(temperature=0), length - BARE_STEPS
+    sequences = [
+        Sequence(tokens=[0] * (start + 1), params=params, max_len=length + 1, slot=row) for row in range(batch)
+    ]
+    table = np.arange(batch * -(-length // probe.layout.page_size)).reshape(batch, -1)
+    chunks = [Chunk(sequence, start, length) for sequence in sequences]
+    work = Batch(StepKind.DECODE, chunks, BARE_STEPS, [table], np.full((1, batch), length), np.zeros(0), [], [], [])
+    step, inputs = probe.compiler.get(bucket), jax.device_put(bucket.pack(work, num_slots=0))
 
     def call() -> jax.Array:
-        *probe.buffers, output = step(probe.weights, *probe.buffers, inputs)
+        *probe.buffers, output = step(probe.weights, *probe.buffers, *inputs)
         return output.samples
 
     seconds = seconds_per_call(call, jax.block_until_ready, calls=2) / BARE_STEPS

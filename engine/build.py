@@ -26,6 +26,7 @@ from transom.engine.frontend.input_processor import InputProcessor
 from transom.engine.replicas import processes
 from transom.engine.replicas.router import Router
 from transom.engine.runner.compilation.compiler import Compiler
+from transom.engine.runner.compilation.policy import compiles_in_background
 from transom.engine.runner.devices import Devices
 from transom.engine.runner.loras import NamedLoRAs
 from transom.engine.runner.model_runner import ModelRunner
@@ -35,17 +36,23 @@ from transom.engine.runner.threads import ThreadPool
 from transom.engine.runner.weights import ModelSource
 from transom.engine.sampling.generation_config import GenerationConfig
 from transom.engine.sampling.sampler import is_processed
+from transom.engine.scheduling.kv_manager import KVManager
 from transom.engine.scheduling.scheduler import Scheduler
 from transom.engine.speculative.proposer import Proposer, bind_proposer, proposer_spec
 from transom.engine.speculative.tree import Tree
 from transom.engine.text.tokenizer import configured_eos_ids, open_tokenizer
 from transom.engine.text.tokenizer_loading import with_chat_template
 from transom.models import CausalLM
+from transom.models.causal_lm import model_spec
 from transom.models.invariance import not_covered
 from transom.models.params import parameters
 from transom.models.side_files import CONFIG
-from transom.pallas_kernels.attention import first_use
+from transom.models.spec import ModelSpec
+from transom.pallas_kernels.attention import check as attention_check
+from transom.pallas_kernels.moe import check as moe_check
+from transom.pallas_kernels.moe.api import MOE
 from transom.pallas_kernels.paged import sm90_obstacle
+from transom.pallas_kernels.ssm import api as ssm
 from transom.pallas_kernels.target import Target, host_device
 from transom.pallas_kernels.training_attention import paged
 
@@ -72,8 +79,8 @@ def plan_step(
     draft = proposer_spec(model, proposer) if proposer else None
     plan = functools.partial(plan_attention, length=length, draft=draft, tensor_parallel_size=tensor_parallel_size)
     attention = plan(model, target, options)
-    problems = attention.problems + (attention.for_draft.problems if attention.for_draft else ())
-    if (checked := first_use.checked(attention.target, device, problems)).portable_failure:
+    checked = _checked_target(attention, [model_spec(model), *([draft] if draft else [])], device)
+    if checked.portable_failure:
         attention = plan(model, checked, options)
     if attention.target.batch_invariant:
         _check_invariant_kernels(attention, proposer)
@@ -84,6 +91,14 @@ def plan_step(
         bans=GenerationConfig(model._side_files).bans(model.vocab_size),
         lora_rank=lora_rank,
     )
+
+
+def _checked_target(plan: AttentionPlan, specs: list[ModelSpec], device: Any) -> Target:
+    """Returns the plan's target, after the first-use check of each portable kernel that it would run."""
+    problems = plan.problems + (plan.for_draft.problems if plan.for_draft else ())
+    experts = [problem for spec in specs for operation, problem in spec.operations if operation is MOE]
+    target = attention_check.checked(plan.target, device, problems)
+    return ssm.checked(moe_check.checked(target, device, experts), device, plan.layout.states)
 
 
 def _check_invariant_kernels(plan: AttentionPlan, proposer: Proposer | None) -> None:
@@ -165,8 +180,10 @@ def build_engine(source: ModelSource, options: EngineOptions, others: Sequence[D
 
     # Compiling, importing transformers and parsing a vocabulary take seconds, which pass while the weights are read.
     # The threads also keep the caller's JAX settings away, as when the core allocates again after `sleep`.
-    with planner, ThreadPool(2) as threads:
+    with planner, ThreadPool(3) as threads:
         opening = threads.submit(open_tokenizer, model._side_files)
+        if compiles_in_background(devices):  # The block table's programs would hold up the first token.
+            threads.submit(lambda limits: KVManager(config.layout, limits, host_device()).flush(), planner.limits)
         with jax.set_mesh(None):  # The caller's mesh would become part of the engine's arrays.
             loaded = Modules(source.load(), proposer)
             compiler = planner.settle()

@@ -21,7 +21,8 @@ from transom.engine.frontend.beam_search import BeamSearchState
 from transom.engine.frontend.multihost import AllGatherFunction
 from transom.engine.frontend.requests import CompletionState, RequestState, ScoringState
 from transom.engine.request_tracker import RequestTracker
-from transom.engine.runner.model_runner import Launch, ModelRunner
+from transom.engine.runner.launch import Launch
+from transom.engine.runner.model_runner import ModelRunner
 from transom.engine.scheduling.scheduler import Scheduler
 from transom.engine.scheduling.sequence import Sequence
 from transom.engine.text.tokenizer import Tokenizer
@@ -387,7 +388,7 @@ class EngineCore:
 
     def _warm_up(self, command: messages.WarmUp) -> None:
         try:
-            if not self._runner.is_compiled:  # XLA's autotuning needs memory for every program that it compiles.
+            if self._runner.warm_up_needs_memory:
                 self._drop_kv_cache(keep_compiling=True)
             self._scheduler.kv_manager.flush()
             self._runner.warm_up(lazy_on_cpu=command.lazy_on_cpu)

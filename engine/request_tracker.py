@@ -60,13 +60,14 @@ class RequestTracker:
                 self._continue(request, following, previous=sequence)
 
     def masks(self, batch: Batch) -> dict[int, np.ndarray | None]:
-        """Returns the mask of each row that a batch redraws, or None for a row without a constraint.
+        """Returns the mask of each row that a batch redraws, or None for a row that needs none.
 
         The batch before it must have been recorded. An answer in which no token can follow ends with an error.
         """
         sequences = {row: batch.chunks[row].sequence for row in batch.redrawn}
         masks: dict[int, np.ndarray | None] = {row: None for row, each in sequences.items() if each.slot >= 0}
         constraints = {row: each for row in masks if isinstance(each := sequences[row].constraint, AnswerConstraint)}
+        constraints = {row: each for row, each in constraints.items() if each.needs_mask}
         for row, mask in zip(constraints, next_masks(list(constraints.values())), strict=True):
             if isinstance(mask, str):
                 del masks[row]

@@ -5,6 +5,10 @@ import enum
 from typing import NamedTuple
 
 MAX_HALTING_IDS = 8  # Stop tokens of a sequence at which the device itself halts its recurrent states.
+# Padding a small prompt costs less than compiling another step, so small sizes are further apart.
+_PREFILL_TOKENS = (32, 128, *(2**power for power in range(9, 21)))
+# Up to about 256 sequences, a decode step takes as long as reading the weights, so its padding is nearly free.
+_BATCH_SIZES = (*(2**power for power in range(15)), *(3 * 2**power for power in range(7, 13)))
 
 
 class StepKind(enum.Enum):
@@ -60,6 +64,25 @@ class Limits:
     decode_steps: int  # In one call, where the scheduler finds several worth it.
     speculation: SpeculationLimits | None = None
     num_snapshots: int = 0  # Of recurrent states.
+
+    @property
+    def batch_sizes(self) -> list[int]:
+        """Returns the numbers of sequences to which a decode step is padded, rising."""
+        return sorted({min(size, self.max_num_seqs, self.max_num_batched_tokens) for size in _BATCH_SIZES})
+
+    @property
+    def prefill_sizes(self) -> list[int]:
+        """Returns the numbers of tokens to which a prefill step is padded, rising."""
+        most = min(self.max_num_batched_tokens, self.batch_sizes[-1] * self.max_model_len)
+        return sorted({min(size, most) for size in _PREFILL_TOKENS})
+
+    @property
+    def redraws_filters(self) -> bool:
+        """Returns whether a single step samples by temperature alone, and leaves every other setting to a redraw.
+
+        That spares most programs the larger half of their compile time. But a proposer must see the true sample.
+        """
+        return self.speculation is None
 
     @property
     def num_states(self) -> int:

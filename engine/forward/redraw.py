@@ -1,7 +1,8 @@
-"""Draws a step's tokens again for the rows that depend on the host, such as those under a grammar.
+"""Draws a step's tokens again for the rows that need more than the step's own sampler, such as a grammar's mask.
 
 A mask follows from the token before, which the host has not read when it launches a step. So the step runs as any
-other does, while the host computes the masks, and this small program then replaces those rows' samples.
+other does, while the host computes the masks, and this small program then replaces those rows' samples. It also serves
+the filters and penalties that a temperature-only step has left out.
 """
 
 from typing import Any, NamedTuple
@@ -24,7 +25,9 @@ class RedrawInput(NamedTuple):
     settings: SamplingSettings
     keys: Any
     reported_ids: Any  # [seqs, n]: the tokens to report in place of the likeliest, padded with -1.
-    masks: Any  # [seqs, words] int32: a bit for each token that may be drawn.
+    mask_numbers: Any  # [seqs]: each row's mask, counted through the next two fields, or -1 for none.
+    first_masks: Any  # [n, words] int32: a bit for each token that may be drawn.
+    further_masks: Any  # [seqs - n, words]
 
 
 def redraw(
@@ -35,9 +38,11 @@ def redraw(
     checkpoint_ban = config.bans.processor(state.bans, slots, inputs.lengths)
 
     def ban(logits: jax.Array) -> jax.Array:
-        bits = inputs.masks[:, :, None] >> jnp.arange(MASK_BITS, dtype=jnp.int32)[None, None]
+        masks = jnp.concatenate([inputs.first_masks, inputs.further_masks])[inputs.mask_numbers]
+        bits = masks[:, :, None] >> jnp.arange(MASK_BITS, dtype=jnp.int32)[None, None]
         allowed = (bits & 1).reshape(len(logits), -1)[:, : logits.shape[1]]
-        return jnp.where(allowed > 0, checkpoint_ban(logits) if checkpoint_ban else logits, -jnp.inf)
+        is_banned = (allowed == 0) & (inputs.mask_numbers[:, None] >= 0)
+        return jnp.where(is_banned, -jnp.inf, checkpoint_ban(logits) if checkpoint_ban else logits)
 
     samples = sample(
         logits,
@@ -53,7 +58,7 @@ def redraw(
     if state.drafts is not None and state.drafts.recent is not None:  # The proposer has seen the step's own sample.
         recent = state.drafts.recent.at[slots, -1].set(samples.tokens, mode="drop")
         state = state._replace(drafts=state.drafts._replace(recent=recent))
-    return state, _reporting(samples, logits, inputs.reported_ids)
+    return state, _reporting(samples, logits, inputs.reported_ids) if inputs.reported_ids.size else samples
 
 
 def _reporting(samples: Samples, logits: jax.Array, ids: jax.Array) -> Samples:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 import numpy as np
@@ -10,14 +11,24 @@ import numpy as np
 from transom.engine.api.config import Limits, StepKind
 from transom.engine.api.loras import LoRATable
 from transom.engine.forward.inputs import FROM_STATE, StepInput
-from transom.engine.runner.packing import Shapes, fill_sampling, new_buffer, sampling_shapes, views_of
+from transom.engine.runner.packing import (
+    Packed,
+    Shapes,
+    fill_sampling,
+    new_buffer,
+    rare_buffer,
+    sampling_shapes,
+    typed_views_of,
+    views_of,
+)
 from transom.engine.scheduling.batch import Batch
 from transom.kvcache.layout import KVLayout
 
-# Padding a small prompt costs less than compiling another step, so small sizes are further apart.
-_PREFILL_TOKENS = (32, 128, *(2**power for power in range(9, 21)))
-_BATCH_SIZES = tuple(2**power for power in range(15))
 _FEW_SEQS = 64
+# Page tables are as wide as the longest sequence could need. This many of their entries go with every call, and at
+# least this many columns. The others are in the rare buffer.
+_NEAR_ENTRIES = 2**15
+_NEAR_COLUMNS = 64
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -38,26 +49,23 @@ class Bucket:
     @classmethod
     def all(cls, layout: KVLayout, limits: Limits) -> list["Bucket"]:
         """Returns an engine's buckets in order of preference: temperature-only ones first, and then smallest first."""
-        budget = limits.max_num_batched_tokens
-        most_seqs = min(limits.max_num_seqs, budget)
-        most_tokens = min(budget, most_seqs * limits.max_model_len)
         lengths = limits.max_model_len, limits.max_uncommitted
         widths = tuple(group.row_pages(layout.page_size, *lengths) for group in layout.groups)
 
         def bucket(kind: StepKind, tokens: int, seqs: int, steps: int = 1) -> "Bucket":
-            return cls(kind=kind, tokens=tokens, seqs=seqs, steps=steps, widths=widths)
+            is_plain = steps == 1 and limits.redraws_filters
+            return cls(kind=kind, tokens=tokens, seqs=seqs, steps=steps, widths=widths, temperature_only=is_plain)
 
-        sizes = sorted({min(size, most_tokens) for size in _PREFILL_TOKENS})
-        buckets = [bucket(StepKind.PREFILL, size, min(size, most_seqs)) for size in sizes]
+        batches = limits.batch_sizes
+        buckets = [bucket(StepKind.PREFILL, size, min(size, batches[-1])) for size in limits.prefill_sizes]
         if buckets[-1].seqs > _FEW_SEQS:  # Long prompts would pay for the logits and thread blocks of every other row.
-            buckets.insert(-1, bucket(StepKind.PREFILL, most_tokens, _FEW_SEQS))
-        batches = sorted({min(size, most_seqs) for size in _BATCH_SIZES})
+            buckets.insert(-1, bucket(StepKind.PREFILL, buckets[-1].tokens, _FEW_SEQS))
         for steps in sorted({1, limits.decode_steps}):
             buckets += [bucket(StepKind.DECODE, size, size, steps) for size in batches]
         if limits.speculation is not None:
             sizes = sorted({min(size, limits.speculation.max_seqs) for size in batches})
             buckets += [bucket(StepKind.VERIFY, size, size, limits.speculation.per_call) for size in sizes]
-        # Only calls of several steps are long enough for a temperature-only variant to pay.
+        # No redraw can come between the steps of one call, so such a call has both samplers.
         return [dataclasses.replace(each, temperature_only=True) for each in buckets if each.steps > 1] + buckets
 
     @staticmethod
@@ -70,10 +78,17 @@ class Bucket:
         """Yields those of `buckets` that can run `batch`."""
         seqs = len(batch.chunks)
         tokens = sum(chunk.size for chunk in batch.chunks) if batch.kind is StepKind.PREFILL else seqs
-        temperature_only = all(chunk.sequence.temperature_only for chunk in batch.chunks)
+        # What the other settings ask of a single step is done by its redraw.
+        temperature_only = batch.steps == 1 or all(chunk.sequence.temperature_only for chunk in batch.chunks)
         alike = (each for each in buckets if each.kind is batch.kind and each.steps == batch.steps)
         large_enough = (each for each in alike if each.tokens >= tokens and each.seqs >= seqs)
         return (each for each in large_enough if temperature_only or not each.temperature_only)
+
+    @functools.cached_property
+    def _near_widths(self) -> list[int]:
+        """How many columns of each group's page table go with every call."""
+        most = max(_NEAR_ENTRIES // (self.seqs * len(self.widths)), _NEAR_COLUMNS)
+        return [min(width, most) for width in self.widths]
 
     @functools.cached_property
     def _shapes(self) -> Shapes:
@@ -85,22 +100,32 @@ class Bucket:
             **sampling_shapes(seqs),
             **dict.fromkeys(["following", "redrawn", "lora_ids"], (seqs,)),
             "kv_lens": (len(self.widths), seqs),
-            **{str(group): (seqs, width) for group, width in enumerate(self.widths)},
+            **{str(group): (seqs, width) for group, width in enumerate(self._near_widths)},
         }
 
-    def unpack(self, buffer: np.ndarray | jax.Array) -> StepInput:
-        """Returns the fields of a buffer as views."""
-        views = views_of(buffer, self._shapes)
+    @functools.cached_property
+    def _rare_shapes(self) -> Shapes:
+        """The further columns of the page tables."""
+        return {str(group): (self.seqs, self.widths[group] - near) for group, near in enumerate(self._near_widths)}
+
+    def unpack(self, buffer: Any, rare: Any) -> StepInput:
+        """Returns the inputs that `pack` has laid out."""
+        fields = self._views(buffer)
+        parts = zip(fields.page_tables, views_of(rare, self._rare_shapes).values(), strict=True)
+        return fields._replace(page_tables=[buffer.__array_namespace__().concat(pair, axis=1) for pair in parts])
+
+    def _views(self, buffer: np.ndarray | jax.Array) -> StepInput:
+        views = typed_views_of(buffer, self._shapes)
         page_tables = [views.pop(str(group)) for group in range(len(self.widths))]
         return StepInput(**views, page_tables=page_tables)
 
-    def pack(self, batch: Batch | None, *, num_slots: int, loras: LoRATable | None = None) -> np.ndarray:
-        """Returns a batch as one int32 buffer, or a buffer of padding alone for None."""
+    def pack(self, batch: Batch | None, *, num_slots: int, loras: LoRATable | None = None) -> Packed:
+        """Returns the inputs of a batch, or those of padding alone for None."""
         buffer = new_buffer(self._shapes)
-        fields = self.unpack(buffer)
+        fields = self._views(buffer)
         fields.slots[:] = num_slots  # Out of range, so that writes for padding are dropped.
         if batch is None:
-            return buffer
+            return buffer, rare_buffer(self._rare_shapes, used=False)
         seqs = len(batch.chunks)
         sequences, starts, stops = zip(*batch.chunks, strict=True)
         # A token that the host has not read yet lies past the end of its sequence's list.
@@ -116,6 +141,11 @@ class Bucket:
         if loras is not None:
             fields.lora_ids[:seqs] = [loras.ids[sequence.params.lora] for sequence in sequences]
         fields.kv_lens[:, :seqs] = batch.kv_lens
-        for padded, table in zip(fields.page_tables, batch.page_tables, strict=True):
-            padded[:seqs, : table.shape[1]] = table
-        return buffer
+        is_wide = any(table.shape[1] > near for table, near in zip(batch.page_tables, self._near_widths, strict=True))
+        rare = rare_buffer(self._rare_shapes, used=is_wide)
+        further = views_of(rare, self._rare_shapes).values()
+        for table, near, far in zip(batch.page_tables, fields.page_tables, further, strict=True):
+            near[:seqs, : table.shape[1]] = table[:, : near.shape[1]]
+            if table.shape[1] > near.shape[1]:
+                far[:seqs, : table.shape[1] - near.shape[1]] = table[:, near.shape[1] :]
+        return buffer, rare

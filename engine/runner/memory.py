@@ -13,7 +13,7 @@ from transom.engine.speculative.tree import Tree
 from transom.kvcache.layout import KVLayout
 
 _CPU_POOL_BYTES = 2**30
-_LARGE_GPU_BYTES = 48 * 2**30  # Of JAX's memory. With less, the logits of 512 sequences would crowd out pages.
+_LARGE_GPU_BYTES = 48 * 2**30  # Of JAX's memory. With less, the workspace of large steps would crowd out pages.
 # Decode steps, and rounds of speculation, in one call. A call costs the host about a millisecond, which matters beside
 # a GPU's step and not beside a CPU's.
 _DECODE_STEPS = {"cpu": 1, "gpu": 8}
@@ -69,8 +69,8 @@ def requested_limits(options: SizeOptions, platform: str, memory: Mapping[str, i
         return default if value is None else check_int(name, value, low, high)
 
     on_cpu = platform == "cpu"
-    gpu_seqs = 512 if (memory or {}).get("bytes_limit", 0) >= _LARGE_GPU_BYTES else 256
-    step_tokens = option("max_num_batched_tokens", options.max_num_batched_tokens, 512 if on_cpu else 2048)
+    gpu_seqs, gpu_tokens = (512, 8192) if (memory or {}).get("bytes_limit", 0) >= _LARGE_GPU_BYTES else (256, 2048)
+    step_tokens = option("max_num_batched_tokens", options.max_num_batched_tokens, 512 if on_cpu else gpu_tokens)
     return Limits(
         max_model_len=option("max_model_len", options.max_model_len, model_len, 2, model_len),
         max_num_seqs=option("max_num_seqs", options.max_num_seqs, 32 if on_cpu else gpu_seqs, high=2**14),

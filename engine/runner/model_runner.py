@@ -2,91 +2,32 @@
 
 import dataclasses
 import itertools
-import math
 import weakref
 from collections.abc import Iterable
 
 import jax
 import numpy as np
 
-from transom.engine.api.config import StepKind
 from transom.engine.api.loras import FIRST_LOADED_ID, LoRATable
 from transom.engine.forward.halts import Halts
 from transom.engine.forward.step import DecodeState
 from transom.engine.runner.buckets import Bucket
 from transom.engine.runner.compilation.compiler import Compiler
 from transom.engine.runner.compilation.policy import background_compilations, compiles_in_background
+from transom.engine.runner.launch import Launch, for_host
+from transom.engine.runner.packing import Packed, is_unused
 from transom.engine.runner.programs import COPIES_PER_CALL, Modules, PackedOutput, Score, Upkeep
 from transom.engine.runner.redraws import Redraw
 from transom.engine.runner.weights import AdapterUpdate, place_weights
 from transom.engine.sampling.logits_processors import LogitsState
 from transom.engine.scheduling.batch import Batch
-from transom.engine.scheduling.sequence import Sample, Sequence
+from transom.engine.scheduling.sequence import Sequence
 from transom.engine.speculative.proposer import ANSWER_CONTEXT, ANSWER_PIECE, Proposer, check_same_proposer
 from transom.kvcache.cache import Cache
 from transom.models import CausalLM
 from transom.models.layers.mtp import MTP_PREFIX
 from transom.models.params import parameters
 from transom.models.sharding import put
-
-
-@dataclasses.dataclass(frozen=True)
-class Launch:
-    """A call that the device may still be running."""
-
-    batch: Batch
-    output: PackedOutput  # Without the arrays that nothing will use.
-    scores: jax.Array | None  # As the program `Score` returns them, if some sequence is being scored.
-    weight_version: int
-    first_run: bool  # It was the first call of its bucket, so its time may include compilation.
-    padded: bool  # It ran in a larger bucket than it needs, since its own was not compiled yet.
-
-    def read(self) -> list[list[Sample]]:
-        """Waits for the call, and returns each chunk's samples.
-
-        A prefill chunk has one, which follows its last token. A chunk that decodes or is scored has one for each token.
-        """
-        ids, logprob_bits = np.asarray(self.output.samples)[:2, :, : len(self.batch.chunks)]
-        tokens = ids.T.tolist()
-        logprobs = logprob_bits.view(np.float32).T.tolist()
-        versions = itertools.repeat(self.weight_version)
-        results = []
-        offset = 0  # Of the chunk, on the step's token axis.
-        for row, (sequence, start, stop) in enumerate(self.batch.chunks):
-            if sequence.targets is not None:
-                scores = np.asarray(self.scores)[:, offset : offset + stop - start]
-                chosen = sequence.targets[start:stop], scores[1, :, 0].view(np.float32).tolist()
-            else:
-                chosen = tokens[row][: stop - start], logprobs[row]
-            if sequence.num_top is None:
-                samples: list[Sample] = list(zip(*chosen, itertools.repeat(None), versions, strict=False))
-            else:
-                top = np.asarray(self.output.top)[:, :, row] if sequence.targets is None else scores[..., 1:]
-                top_ids, top_bits = top[..., : sequence.num_top]
-                samples = list(map(_with_top, *chosen, top_ids.tolist(), top_bits.view(np.float32).tolist(), versions))
-            if self.batch.kind is StepKind.VERIFY:  # The token is -1 at the depths that a round did not reach.
-                samples = [sample for sample in samples if sample[0] >= 0]
-            results.append(samples)
-            offset += stop - start
-        return results
-
-    def drafted(self) -> np.ndarray:
-        """Returns how many tokens were drafted for each row of a VERIFY call."""
-        return np.asarray(self.output.samples)[2].sum(axis=0)
-
-
-def _with_top(token: int, logprob: float, top_ids: list[int], top_logprobs: list[float], version: int) -> Sample:
-    """Returns a sample whose likeliest tokens include the chosen one, and leave out those that a filter removed."""
-    top = {other: each for other, each in zip(top_ids, top_logprobs, strict=True) if each > -math.inf}
-    return token, logprob, top | {token: logprob}, version
-
-
-def _for_host(output: PackedOutput, batch: Batch) -> PackedOutput:
-    """Starts to copy what the host will read of a call's output, and lets go of what stays on the device."""
-    output.samples.copy_to_host_async()
-    if any(chunk.sequence.num_top is not None for chunk in batch.chunks):
-        output.top.copy_to_host_async()
-    return PackedOutput(output.samples, output.top)
 
 
 class ModelRunner:
@@ -116,6 +57,7 @@ class ModelRunner:
         self.weight_version = 0
         self.loras = loras
         self._lora_bank = [put(np.zeros(x.shape, x.dtype), x.sharding) for x in jax.tree.leaves(self._shapes.lora_bank)]
+        self._zeros: dict[int, jax.Array] = {}  # By size, for rare buffers that a batch does not use.
         self._buffers: tuple[Cache, DecodeState] | None = self._allocate()
 
     @property
@@ -211,7 +153,7 @@ class ModelRunner:
             if any(chunk.sequence.targets is not None for chunk in batch.chunks):
                 scores = self._score(output, batch)
                 scores.copy_to_host_async()
-        output = output._replace(hidden=None) if batch.redrawn else _for_host(output, batch)
+        output = output._replace(hidden=None) if batch.redrawn else for_host(output, batch)
         return Launch(batch, output, scores, self.weight_version, first_run=is_first, padded=bucket is not smallest)
 
     def redraw(self, launch: Launch, masks: dict[int, np.ndarray | None]) -> Launch:
@@ -219,18 +161,22 @@ class ModelRunner:
         output = launch.output
         if masks:
             assert output.logits is not None
-            name = Redraw(*output.logits.shape)
-            inputs = name.pack(launch.batch, masks, num_slots=self._limits.max_num_seqs)
-            cache, state = self._live_buffers()
+            name = Redraw.following(launch.batch, *output.logits.shape)
+            packed = name.pack(launch.batch, masks, num_slots=self._limits.max_num_seqs)
             with jax.default_device(self._devices.local):
-                state, output = self._compiler.get(name)(state, output, inputs)
-            self._buffers = cache, state
-        return dataclasses.replace(launch, output=_for_host(output, launch.batch))
+                state, output = self._compiler.get(name)(self._state_for(name), output, *self._to_send(packed))
+            self._keep(self._live_buffers()[0], state)
+        return dataclasses.replace(launch, output=for_host(output, launch.batch))
 
     @property
     def is_compiled(self) -> bool:
         """Whether every program is ready."""
         return all(map(self._compiler.is_ready, self._compiler.programs.with_companions(self._buckets)))
+
+    @property
+    def warm_up_needs_memory(self) -> bool:
+        """Whether programs are missing on a GPU, where XLA's autotuning needs memory for each that it compiles."""
+        return self._devices.platform != "cpu" and not self.is_compiled
 
     def warm_up(self, *, lazy_on_cpu: bool = False) -> None:
         """Compiles every program, which goes fastest if the KV cache has been freed. `lazy_on_cpu` is `WarmUp`'s."""
@@ -239,13 +185,16 @@ class ModelRunner:
         names = compiler.programs.with_companions(self._buckets)
         compiler.background = max(background_compilations(compiler.programs), 1)
         compiler.get_all([name for name in names if not (lazy_on_cpu and on_cpu and compiler.is_stored(name))])
-        self._live_buffers()
+        had_logits_state = self._live_buffers()[1].logits_state is not None
         if on_cpu:
             return
         with jax.default_device(self._devices.local):  # A program's first run on a GPU records its CUDA graphs.
             for bucket in self._buckets:
                 if bucket not in self._has_run:
                     jax.block_until_ready(self._step(bucket, None))
+        if not had_logits_state:
+            cache, state = self._live_buffers()
+            self._buffers = cache, state._replace(logits_state=None)
 
     def free_kv_cache(self, *, keep_compiling: bool = False) -> None:
         """Frees the KV cache and the decode state. The next launch allocates them again.
@@ -257,6 +206,7 @@ class ModelRunner:
             self._compiler.pause()
         arrays = jax.tree.leaves(self._buffers)
         self._buffers = None
+        self._zeros = {}
         for array in arrays:  # A traceback that someone keeps would otherwise keep the old cache beside the new.
             array.delete()
 
@@ -279,21 +229,55 @@ class ModelRunner:
         Another shape rounds differently, so the compiler's timing must not choose it for a result that is repeatable.
         """
         compiler = self._compiler
-        if compiler.is_ready(wanted) or compiler.has_failed(wanted) or not compiler.background:
+
+        def programs(bucket: Bucket) -> list[Bucket | Redraw]:
+            vocab_size = self._shapes.model.vocab_size
+            return [bucket, Redraw.following(batch, bucket.seqs, vocab_size)] if batch.redrawn else [bucket]
+
+        missing = [name for name in programs(wanted) if not compiler.is_ready(name)]
+        if not missing or any(map(compiler.has_failed, missing)) or not compiler.background:
             return None
         if self._seeded or any(chunk.sequence.is_repeatable for chunk in batch.chunks):
             return None
-        compiler.promote(wanted)
-        ready = filter(compiler.is_ready, Bucket.all_holding(batch, self._buckets))
+        for name in missing:
+            compiler.promote(name)
+        holding = Bucket.all_holding(batch, self._buckets)
+        ready = (bucket for bucket in holding if all(map(compiler.is_ready, programs(bucket))))
         return min(ready, key=lambda each: (each.tokens, each.seqs), default=None)
 
     def _step(self, bucket: Bucket, batch: Batch | None) -> PackedOutput:
         """Calls a bucket's program, which consumes the KV cache and the decode state and returns their successors."""
-        inputs = bucket.pack(batch, num_slots=self._limits.max_num_seqs, loras=self.loras)
-        cache, state, output = self._compiler.get(bucket)(self._live_weights(), *self._live_buffers(), inputs)
+        packed = bucket.pack(batch, num_slots=self._limits.max_num_seqs, loras=self.loras)
+        arguments = self._live_weights(), self._live_buffers()[0], self._state_for(bucket), *self._to_send(packed)
+        cache, state, output = self._compiler.get(bucket)(*arguments)
         self._has_run.add(bucket)
-        self._buffers = cache, state
+        self._keep(cache, state)
         return output
+
+    def _to_send(self, packed: Packed) -> tuple[np.ndarray, np.ndarray | jax.Array]:
+        """Returns a program's inputs, with an unused rare buffer replaced by one that needs no transfer."""
+        buffer, rare = packed
+        if not is_unused(rare):
+            return packed
+        if rare.size not in self._zeros:
+            self._zeros[rare.size] = put(np.array(rare), self._devices.sharding())
+        return buffer, self._zeros[rare.size]
+
+    def _state_for(self, name: Bucket | Redraw) -> DecodeState:
+        """Returns the decode state as a program takes it. Only the whole sampler has the state of the penalties."""
+        logits_state = None if name.temperature_only else self._live_logits_state()
+        return self._live_buffers()[1]._replace(logits_state=logits_state)
+
+    def _keep(self, cache: Cache, state: DecodeState) -> None:
+        """Takes what a program has returned for the KV cache and for a result of `_state_for`."""
+        self._buffers = cache, state._replace(logits_state=state.logits_state or self._live_buffers()[1].logits_state)
+
+    def _live_logits_state(self) -> LogitsState:
+        """Returns the state of the penalties, which is allocated at its first use, since it can take a gigabyte."""
+        cache, state = self._live_buffers()
+        logits_state = state.logits_state or self._compiler.get(Upkeep.ALLOCATE_LOGITS_STATE)()
+        self._buffers = cache, state._replace(logits_state=logits_state)
+        return logits_state
 
     def _copy_pages(self, copies: np.ndarray) -> None:
         """Copies pages for copy-on-write. `copies` is `[2, n]`: the sources, and their destinations."""
@@ -326,7 +310,7 @@ class ModelRunner:
 
     def _set_logits_state(self, slot: int, row: LogitsState) -> None:
         cache, state = self._live_buffers()
-        logits_state = self._compiler.get(Upkeep.SET_LOGITS_STATE)(state.logits_state, np.int32(slot), row)
+        logits_state = self._compiler.get(Upkeep.SET_LOGITS_STATE)(self._live_logits_state(), np.int32(slot), row)
         self._buffers = cache, state._replace(logits_state=logits_state)
 
     def _set_ban_state(self, slot: int, tokens: list[int], prompt_len: int) -> None:

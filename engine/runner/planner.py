@@ -20,11 +20,21 @@ from transom.engine.speculative.tree import Tree
 logger = logging.getLogger("transom")
 
 
-def workspace_bytes(largest: list[jax.stages.Compiled]) -> int:
-    """Returns the memory that any of these programs needs while it runs, by XLA's own account."""
-    analyses: list[Any] = [each.memory_analysis() for each in largest]
+def workspace_bytes(compiler: Compiler) -> int:
+    """Returns the most memory that an engine's programs need while they run, by XLA's account of the largest.
+
+    It includes the state of the penalties, which is allocated only once a request needs it.
+    """
+    programs = compiler.programs
+    analyses: list[Any] = [each.memory_analysis() for each in compiler.get_all(programs.largest)]
+    *temporary, sampler = (each.temp_size_in_bytes for each in analyses)
     outputs = max(each.output_size_in_bytes - each.alias_size_in_bytes for each in analyses)
-    return max(each.temp_size_in_bytes for each in analyses) + 2 * outputs  # One output is still unread.
+    unread = outputs  # That of the call before.
+    return max(temporary) + sampler + outputs + unread + _bytes_of(programs.buffers[1].logits_state)
+
+
+def _bytes_of(shapes: Any) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(shapes))
 
 
 def _bytes_left(memory: dict[str, int] | None, weights: int) -> int:
@@ -89,7 +99,7 @@ class LimitsPlanner:
         """Waits for XLA's account of the largest programs, if the KV cache's size depends on it, and plans again."""
         if not self._needs_workspace:
             return
-        workspace = workspace_bytes(self._compiler.get_all(self._compiler.programs.largest))
+        workspace = workspace_bytes(self._compiler)
         self.step_bytes = int(WORKSPACE_MARGIN * workspace)
         self.limits, self._notes = self._plan(self._demands._replace(workspace=workspace))
         if self.limits != self._compiler.programs.blueprint.limits:
@@ -107,12 +117,17 @@ class LimitsPlanner:
         first = programs.largest if self._needs_workspace else []
         compiler.prefetch([*first, Upkeep.ALLOCATE], urgent=True)
         if compiles_in_background(self._devices) and compiler.has_workers:
-            compiler.prefetch(programs.largest + programs.with_companions(programs.buckets))
+            limits = programs.blueprint.limits
+            pool = self._config.layout.pool_bytes(limits.num_pages, limits.num_states)
+            # Nothing waits for the slowest stand-in, so it starts now only if it can go on tuning beside the KV cache.
+            has_room = background_compilations(programs, self._own_weights + pool) > 1
+            compiler.prefetch(programs.stand_ins, urgent=has_room and self._needs_workspace)
+            compiler.prefetch(programs.with_companions(programs.buckets))
         return compiler
 
     def _decode_state_bytes(self, limits: Limits) -> int:
         _, state = self._programs(limits).buffers
-        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state))
+        return _bytes_of(state._replace(logits_state=None))
 
     def _draft_shape(self) -> DraftShape | None:
         proposer = self._shapes.proposer

@@ -88,6 +88,7 @@ class Upkeep(enum.Enum):
     """Names the small programs that look after the KV cache, the decode state and the named adapters between steps."""
 
     ALLOCATE = "allocate"
+    ALLOCATE_LOGITS_STATE = "allocate_logits_state"  # Not before a request has a use for it.
     COPY_PAGES = "copy_pages"
     SET_LORA = "set_lora"
     # Each of these writes one slot of a part of the decode state, when a sequence starts.
@@ -156,32 +157,50 @@ class Programs:
 
     @property
     def largest(self) -> list[ProgramName]:
-        """The programs that need the most memory. Between them, they can run any batch."""
-        by_kind = {(each.kind, each.steps): each for each in self.buckets if not each.temperature_only}
-        return [*by_kind.values(), Score(by_kind[StepKind.PREFILL, 1].tokens)]
+        """The programs from which every other's need of memory follows. The last is a redraw.
+
+        They leave out the slowest to compile: several decode steps with the whole sampler. Those need no more than
+        their temperature-only twin and a redraw together.
+        """
+        by_kind = {(each.kind, each.steps): each for each in self.buckets}
+        steps = [
+            dataclasses.replace(each, temperature_only=True) if kind is StepKind.DECODE and count > 1 else each
+            for (kind, count), each in by_kind.items()
+        ]
+        prefill = by_kind[StepKind.PREFILL, 1]
+        return [*steps, Score(prefill.tokens), Redraw(prefill.seqs, self.modules.model.vocab_size)]
+
+    @property
+    def stand_ins(self) -> list[ProgramName]:
+        """The programs that can run any batch between them, with padding."""
+        by_kind = {(each.kind, each.steps): each for each in self.buckets}
+        plain_redraw = Redraw(by_kind[StepKind.PREFILL, 1].seqs, self.modules.model.vocab_size, temperature_only=True)
+        return list(dict.fromkeys([*self.largest, *by_kind.values(), plain_redraw, Upkeep.ALLOCATE_LOGITS_STATE]))
 
     def with_companions(self, buckets: list[Bucket]) -> list[ProgramName]:
-        """Returns `buckets`, and after them every other program that an engine with those steps may run."""
+        """Returns `buckets` and every other program that an engine with those steps may run, in the order to build."""
         scores = dict.fromkeys(Score(each.tokens) for each in buckets if each.kind is StepKind.PREFILL)
         single_steps = (each for each in buckets if each.steps == 1 and each.kind is not StepKind.VERIFY)
-        redraws = dict.fromkeys(Redraw(each.seqs, self.modules.model.vocab_size) for each in single_steps)
-        return [*buckets, *self._upkeep(), *scores, *redraws]
+        sizes = dict.fromkeys(each.seqs for each in single_steps)
+        redraws = [Redraw(seqs, self.modules.model.vocab_size, plain) for plain in (False, True) for seqs in sizes]
+        return [*self._upkeep(), *buckets, *redraws, *scores]
 
     def define(self, name: ProgramName) -> Program:
         weights = jax.tree.leaves(self.modules)
         replicated = self.devices.sharding()
         if isinstance(name, Bucket):
-            buffer = self._replicated(name.pack(None, num_slots=0))
+            inputs = map(self._replicated, name.pack(None, num_slots=0))
             function = functools.partial(_step, self.blueprint, name)
             out_shardings = *self._buffer_shardings, replicated
-            return Program(name.kind.value, function, (weights, *self.buffers, buffer), out_shardings, donated=(1, 2))
+            arguments = weights, self.buffers[0], self._state_for(name), *inputs
+            return Program(name.kind.value, function, arguments, out_shardings, donated=(1, 2))
         if isinstance(name, Score):
             last = model_spec(self.modules.model).result[-1]
             hidden = jax.ShapeDtypeStruct((name.tokens, *last.shape[1:]), last.dtype, sharding=replicated)
             targets = self._replicated(np.zeros(name.tokens, np.int32))
             temperatures = self._replicated(np.ones(name.tokens, np.float32))
-            arguments = weights, hidden, targets, temperatures
-            return Program("score", functools.partial(_score, self.blueprint), arguments, replicated)
+            score = functools.partial(_score, self.blueprint)
+            return Program("score", score, (weights, hidden, targets, temperatures), replicated)
         if isinstance(name, Redraw):
             return self._define_redraw(name)
         return self._upkeep()[name]
@@ -211,15 +230,20 @@ class Programs:
     def _replicated(self, x: Any) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=self.devices.sharding())
 
+    def _state_for(self, name: Bucket | Redraw) -> DecodeState:
+        state = self.buffers[1]
+        return state._replace(logits_state=None) if name.temperature_only else state
+
     def _define_redraw(self, name: Redraw) -> Program:
         replicated = self.devices.sharding()
         shaped: Any = functools.partial(jax.ShapeDtypeStruct, sharding=replicated)
+        num_top = 0 if self.blueprint.limits.redraws_filters else min(MAX_TOP, name.vocab_size)
         output = PackedOutput(
             samples=shaped((2, 1, name.seqs), jnp.int32),
-            top=shaped((2, 1, name.seqs, min(MAX_TOP, name.vocab_size)), jnp.int32),
+            top=shaped((2, 1, name.seqs, num_top), jnp.int32),
             logits=shaped((name.seqs, name.vocab_size), jnp.float32),
         )
-        arguments = self.buffers[1], output, self._replicated(name.pack(None, {}, num_slots=0))
+        arguments = self._state_for(name), output, *map(self._replicated, name.pack(None, {}, num_slots=0))
         function = functools.partial(_redraw, self.blueprint.config, name)
         return Program("redraw", function, arguments, replicated, donated=(0,))
 
@@ -230,17 +254,17 @@ class Programs:
         slot = self._replicated(np.int32(0))
         copies = self._replicated(np.zeros((2, COPIES_PER_CALL), np.int32))
 
-        def zeros() -> tuple[Cache, DecodeState]:
-            return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), (cache, state))
+        def allocator(name: Upkeep, shapes: Any, shardings: Any) -> dict[Upkeep, Program]:
+            zeros = functools.partial(jax.tree.map, lambda x: jnp.zeros(x.shape, x.dtype), shapes)
+            return {name: Program(name.value, zeros, (), shardings)}
 
         def setter(name: Upkeep, function: Callable[..., Any], part: Any, rows: Any) -> dict[Upkeep, Program]:
             row = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype, sharding=replicated), rows)
             return {name: Program(name.value, function, (part, slot, row), replicated, donated=(0,))}
 
-        found = {
-            Upkeep.ALLOCATE: Program("allocate", zeros, (), self._buffer_shardings),
-            Upkeep.COPY_PAGES: Program("copy_pages", _copy_pages, (cache, copies), cache_shardings, donated=(0,)),
-        }
+        found = allocator(Upkeep.ALLOCATE, (cache, state._replace(logits_state=None)), self._buffer_shardings)
+        found |= allocator(Upkeep.ALLOCATE_LOGITS_STATE, state.logits_state, replicated)
+        found[Upkeep.COPY_PAGES] = Program("copy_pages", _copy_pages, (cache, copies), cache_shardings, donated=(0,))
         found |= setter(Upkeep.SET_LOGITS_STATE, LogitsState.with_row, state.logits_state, state.logits_state)
         if state.bans is not None:
             found |= setter(Upkeep.SET_BANS, BanState.with_row, state.bans, state.bans)
@@ -278,19 +302,14 @@ def _allocate(modules: Modules, blueprint: Blueprint, num_devices: int) -> tuple
 
 
 def _step(
-    blueprint: Blueprint, bucket: Bucket, weights: list[jax.Array], cache: Cache, state: DecodeState, buffer: jax.Array
+    blueprint: Blueprint, bucket: Bucket, weights: list[jax.Array], cache: Cache, state: DecodeState, *packed: jax.Array
 ) -> tuple[Cache, DecodeState, PackedOutput]:
-    """Runs one call of a bucket's steps. `buffer` is a result of `Bucket.pack`."""
+    """Runs one call of a bucket's steps. `packed` is a result of `Bucket.pack`."""
     modules = jax.tree.unflatten(blueprint.structure, weights)
-    inputs = bucket.unpack(buffer)
-    logits_state = state.logits_state
-    if bucket.temperature_only:  # Such a step neither reads nor updates the state of the penalties.
-        inputs = inputs._replace(settings=inputs.settings.temperature_only())
-        state = state._replace(logits_state=None)
-    cache, state, output = _run_call(modules, cache, state, inputs, blueprint.config, bucket)
+    inputs = bucket.unpack(*packed)
     if bucket.temperature_only:
-        state = state._replace(logits_state=logits_state)
-    return cache, state, output
+        inputs = inputs._replace(settings=inputs.settings.temperature_only())
+    return _run_call(modules, cache, state, inputs, blueprint.config, bucket)
 
 
 def _run_call(
@@ -332,15 +351,19 @@ def _rounds_as_steps(rounds: VerifyOutput) -> tuple[Samples, jax.Array]:
 
 
 def _redraw(
-    config: StepConfig, name: Redraw, state: DecodeState, output: PackedOutput, buffer: jax.Array
+    config: StepConfig, name: Redraw, state: DecodeState, output: PackedOutput, *packed: jax.Array
 ) -> tuple[DecodeState, PackedOutput]:
-    """Returns a step's output with some rows drawn again. `buffer` is a result of `Redraw.pack`."""
+    """Returns a step's output with some rows drawn again. `packed` is a result of `Redraw.pack`."""
     assert output.logits is not None
-    inputs = name.unpack(buffer)
+    inputs = name.unpack(*packed)
+    if name.temperature_only:
+        inputs = inputs._replace(settings=inputs.settings.temperature_only())
     state, samples = redraw(state, output.logits, inputs, config)
     new = PackedOutput.of(jax.tree.map(lambda field: field[None], samples))
     is_new = (inputs.lengths > 0)[None, None]
     chosen = jnp.where(is_new, new.samples, output.samples)
+    if not (output.top.size and new.top.size):  # A temperature-only sampler reports no likeliest tokens.
+        return state, PackedOutput(chosen, new.top if new.top.size else output.top)
     return state, PackedOutput(chosen, jnp.where(is_new[..., None], new.top, output.top))
 
 

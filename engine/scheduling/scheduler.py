@@ -16,6 +16,7 @@ from transom.engine.scheduling.batch import Batch, Chunk
 from transom.engine.scheduling.kv_manager import KVManager
 from transom.engine.scheduling.sequence import Sample, Sequence
 from transom.engine.scheduling.speculation_policy import SpeculationPolicy
+from transom.engine.scheduling.trimming import trimmed
 from transom.engine.scheduling.waiting_queue import WaitingQueue
 from transom.kvcache.layout import KVLayout
 
@@ -169,7 +170,7 @@ class Scheduler:
         is_stuck = self._starved or self._refused_in == self._admission.epoch
         if self._waiting and budget and self._free_slots and not is_stuck:
             chunks += self._admit(budget, self._spare_pages(chunks))
-        return chunks
+        return trimmed(chunks, self._limits)
 
     def _reserve(self, wanted: list[Chunk], steps: int, kind: StepKind | None = None, scratch: int = 0) -> Batch | None:
         """Returns a batch of the chunks that get their pages, and preempts a sequence if some do not.
@@ -198,8 +199,14 @@ class Scheduler:
                 self.kv_manager.save_state(sequence, stop)
         if kind is None:
             kind = StepKind.DECODE if all(chunk.decodes for chunk in chunks) else StepKind.PREFILL
-        redrawn = [row for row, (each, _, stop) in enumerate(chunks) if each.needs_redraw and stop >= len(each.tokens)]
+        redrawn = [row for row, chunk in enumerate(chunks) if self._is_redrawn(chunk)] if steps == 1 else []
         return Batch(kind, chunks, steps, tables, kv_lens - scratch, copies, state_copies, starting, redrawn)
+
+    def _is_redrawn(self, chunk: Chunk) -> bool:
+        """Returns whether a chunk of a single step gets a sample, and needs more for it than the step's sampler."""
+        sequence, _, stop = chunk
+        needs_more = sequence.needs_redraw or (self._limits.redraws_filters and not sequence.temperature_only)
+        return needs_more and stop >= len(sequence.tokens) and sequence.targets is None
 
     def _spare_pages(self, chunks: list[Chunk]) -> int:
         """Returns how many pages would be free or evictable once `chunks` have theirs."""

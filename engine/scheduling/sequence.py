@@ -1,8 +1,11 @@
 """`Sequence`: one answer in the scheduler, with its tokens, its progress and its prefix-cache keys."""
 
 import dataclasses
+import functools
 import math
 from collections import abc
+
+import numpy as np
 
 from transom.engine.api.config import MAX_HALTING_IDS
 from transom.engine.api.constraint import Constraint
@@ -57,6 +60,11 @@ class Sequence:
         self.may_stop = bool(self.stop_ids or self.params.stop or self.params.max_tokens is None)
         self.settings = SamplingSettings.of(self.params, self.prompt_len, reports_top=self.num_top is not None)
         self.temperature_only = self.settings.is_temperature_only()
+
+    @functools.cached_property
+    def sampling_words(self) -> bytes:
+        """Its key as two uint32, and then its settings in float32. Every step that it takes part in needs them."""
+        return np.array(self.key, np.uint32).tobytes() + np.array(self.settings, np.float32).tobytes()
 
     @property
     def is_repeatable(self) -> bool:

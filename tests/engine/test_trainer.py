@@ -199,8 +199,12 @@ def test_the_largest_programs_cover_every_program_and_count_no_pool(llama, caplo
     assert caplog.text.count("0.50 GiB of KV cache") == 1
     probe = Probe(llm)
     programs = probe.compiler.programs
-    assert jax.tree.map(lambda x: x.shape, programs.buffers) == jax.tree.map(lambda x: x.shape, probe.buffers)
-    workspace = workspace_bytes(list(map(probe.compiler.get, programs.largest)))
+    cache, state = programs.buffers
+    assert jax.tree.map(lambda x: x.shape, (cache, state._replace(logits_state=None))) == jax.tree.map(
+        lambda x: x.shape, probe.buffers
+    )
+    probe.compiler.background = 1
+    workspace = workspace_bytes(probe.compiler)
     compiled = map(probe.compiler.get, programs.with_companions(probe.buckets))
     needs = [each.memory_analysis().temp_size_in_bytes for each in compiled]
     assert max(needs) <= workspace * 1.25 < 2048 * 49152 * 4  # Less than the logits of a whole chunk.

@@ -22,7 +22,7 @@ TABLES = [
     {"num_pages": 24, "page_size": 1, "max_len": 12, "windows": (None, 2), "max_uncommitted": 12},
 ]
 # A CPU changes a table of this size in strips.
-WIDE = {"num_pages": 70, "page_size": 1, "max_len": 4000, "windows": (None, 9), "sink_tokens": (0, 2)}
+WIDE = {"num_pages": 70, "page_size": 1, "max_len": 4000, "windows": (None, 9), "max_uncommitted": 4000}
 JITTED = {name: jax.jit(getattr(BlockTable, name)) for name in ("reserve", "commit", "rewind", "release", "fork")}
 
 

@@ -55,7 +55,7 @@ class FakeRunner:
     def launch(self, batch):
         self.batches.append(batch)
         bucket = Bucket.holding(batch, self.buckets)
-        step = bucket.unpack(bucket.pack(batch, num_slots=self.limits.max_num_seqs, loras=self.loras))
+        step = bucket.unpack(*bucket.pack(batch, num_slots=self.limits.max_num_seqs, loras=self.loras))
         assert bucket.tokens <= self.limits.max_num_batched_tokens
         self.pool[batch.copies[1]] = self.pool[batch.copies[0]]
         for source, target in batch.state_copies:
@@ -85,6 +85,9 @@ class FakeRunner:
         return types.SimpleNamespace(
             batch=batch, read=lambda: results, drafted=lambda: drafted, first_run=False, padded=False
         )
+
+    def redraw(self, launch, masks):
+        return launch
 
     def gain(self, step, row, length):
         """Rounds of speculation leave junk in every place that they may use, and gain any number of tokens."""

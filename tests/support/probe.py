@@ -10,7 +10,7 @@ from unittest import mock
 
 from transom.engine import core, in_jit
 from transom.engine.api.messages import Command
-from transom.engine.runner import memory
+from transom.engine.runner import buckets, memory
 from transom.engine.runner.compilation import key, policy
 from transom.engine.runner.compilation.disk_cache import DiskCache
 from transom.engine.runner.programs import Programs
@@ -128,6 +128,11 @@ def building_as_on_a_gpu(*, workers, background=True):
     platforms = {"cpu", "gpu"} if background else set()
     with mock.patch.multiple(policy, _WORKERS={"cpu": workers, "gpu": workers}, _BACKGROUND_PLATFORMS=platforms):
         yield
+
+
+def near_columns(count):
+    """Sets how many columns of a page table go with every call, for engines that are made and run in the block."""
+    return mock.patch.multiple(buckets, _NEAR_ENTRIES=0, _NEAR_COLUMNS=count)
 
 
 def unrolling_searches(*platforms):

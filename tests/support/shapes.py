@@ -26,7 +26,7 @@ def compilations():
 def few_shapes(llm):
     """Pads every batch to the largest bucket of its kind, so that there are fewer steps to compile."""
     probe = Probe(llm)
-    widest = {(bucket.kind, bucket.steps): bucket for bucket in probe.buckets if not bucket.temperature_only}
+    widest = {(bucket.kind, bucket.steps): bucket for bucket in probe.buckets}
     probe.buckets = list(widest.values())
     return llm
 

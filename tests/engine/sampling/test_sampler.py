@@ -11,6 +11,7 @@ import transformers
 
 import transom
 from tests.support.probe import Probe, steps_per_call, unrolling_searches
+from tests.support.shapes import few_shapes
 from tests.support.tiny import params, random_prompts
 from transom.engine.api.sampling_settings import SamplingSettings
 from transom.engine.runner.buckets import Bucket
@@ -180,6 +181,15 @@ def test_temperature_only_steps_draw_the_same_and_leave_penalties_alone(llama, p
     for ours, theirs in zip(temperature_only + generate(penalised, warm)[0], general + before, strict=True):
         assert ours.outputs[0].token_ids == theirs.outputs[0].token_ids
         np.testing.assert_allclose(ours.outputs[0].token_logprobs, theirs.outputs[0].token_logprobs, atol=1e-5)
+
+
+def test_the_tables_of_the_penalties_take_no_memory_until_the_whole_sampler_runs(llama):
+    llm = few_shapes(llama.llm())
+    llm.generate([5, 6], params(3, logprobs=None))
+    assert Probe(llm).buffers[1].logits_state is None
+    [result] = llm.generate([5, 6], params(3, logit_bias={7: 100}))
+    assert result.outputs[0].token_ids == [7, 7, 7]
+    assert Probe(llm).buffers[1].logits_state is not None
 
 
 def test_raw_logprobs_ignore_every_setting(gemma):

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import transom
-from tests.support.probe import Probe
+from tests.support.probe import Probe, near_columns
+from tests.support.shapes import few_shapes, jax_setting
 from tests.support.tiny import GEMMA, Tiny, params, random_prompts
 from transom.engine.api.config import StepKind
 from transom.engine.runner.buckets import Bucket
@@ -89,14 +90,29 @@ def test_padding_rows_write_nowhere(llama):
     assert llm.stats()["num_pages"] - 1 in written_pages
 
 
+def test_the_far_columns_of_page_tables_are_sent_only_with_a_batch_that_uses_them(gemma):
+    sent = []
+
+    def note(name, program, *arguments):
+        if isinstance(name, Bucket):
+            sent.append(isinstance(arguments[-1], np.ndarray))
+        return program(*arguments)
+
+    with near_columns(3), jax_setting("jax_enable_compilation_cache", False):
+        llm = few_shapes(gemma.llm())
+        Probe(llm).around_programs(note)
+        gemma.check(llm.generate(random_prompts(2, 3), params(3 * Probe(llm).layout.page_size)))
+    assert sent == [False] * (len(sent) - 2) + [True] * 2
+
+
 def test_the_host_never_changes_a_buffer_that_jax_may_still_be_reading(gemma, monkeypatch):
     llm, sent, pack = gemma.llm(), [], Bucket.pack
 
     def remember(bucket, batch, **options):
-        buffer = pack(bucket, batch, **options)
+        buffer, rare = pack(bucket, batch, **options)
         if batch is not None:  # The compiler packs an empty one, for its shape.
             sent.append((buffer, buffer.copy()))
-        return buffer
+        return buffer, rare
 
     monkeypatch.setattr(Bucket, "pack", remember)
 

@@ -53,7 +53,7 @@ def engine(llama, monkeypatch):
     with building_as_on_a_gpu(workers=0):
         llm = llama.llm(**FEW)
         probe = Probe(llm)
-        probe.compiler.get_all(probe.compiler.programs.largest)
+        probe.compiler.get_all(probe.compiler.programs.stand_ins)
         probe.release, probe.decoded, compile = threading.Event(), [], DiskCache.compile
 
         def note(name, program, *arguments):
@@ -92,7 +92,7 @@ def test_a_repeatable_request_waits_for_its_own_program(engine, settings):
 def test_sleep_waits_for_the_compiler_and_stops_it_until_the_next_request(engine, caplog):
     with caplog.at_level("INFO", "transom"):
         engine.llm.generate(random_prompts(5), params(2, seed=None))
-        until(lambda: "Compiling 1 decode" in caplog.text)
+        until(lambda: "Compiling 1 temperature-only decode" in caplog.text)
     sleeping = threading.Thread(target=engine.llm.sleep)
     sleeping.start()
     until(lambda: engine.compiler.background == 0)

@@ -24,11 +24,11 @@ def test_a_second_engine_traces_nothing_and_damaged_entries_heal(llama, cache, c
     def answer():
         with llama.llm() as llm:
             llama.check(llm.generate(random_prompts(9), params(1)))
-            llm.score([1, 2, 3])
 
-    everything = ["allocate", "prefill", "score"]
+    everything = ["allocate", "allocate_logits_state", "prefill", "redraw"]
     assert [lowered_by(answer), lowered_by(answer)] == [everything, []]
-    truncated, flipped, swapped = entries(cache)
+    truncated, flipped, swapped, emptied = entries(cache)
+    emptied.write_bytes(b"")
     swapped.write_bytes(truncated.read_bytes())
     truncated.write_bytes(truncated.read_bytes()[:-100])
     contents = bytearray(flipped.read_bytes())

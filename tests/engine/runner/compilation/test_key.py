@@ -157,7 +157,7 @@ def test_a_users_model_is_traced_at_every_start_and_compiled_once(monkeypatch, c
         expected = jax.nn.log_softmax(Lookup.table[5] + getattr(Lookup(), Lookup.reads)[...])
         top = result.outputs[0].top_logprobs[0]
         np.testing.assert_allclose(list(top.values()), expected[np.array(list(top))], atol=1e-5)
-        return "Compiling 1 prefill" in caplog.text
+        return "prefill step" in caplog.text
 
     assert [compiles(), compiles()] == [True, False]
     monkeypatch.setattr(Lookup, "table", np.random.default_rng(0).normal(size=(64, 64)).astype(np.float32))
