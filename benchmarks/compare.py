@@ -11,12 +11,13 @@ import json
 import statistics
 import subprocess
 import sys
+import zlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from contenders import CONTENDERS, VLLM_PATH_HELP, Job, available, environment
+from contenders import CONTENDERS, VLLM_PATH_HELP, Contender, Job, available, environment
 from shapes import config_of
-from workloads import SPEED, Arrivals, Decode, Prompts, Queue, Rollouts, SharedPrompt, Workload
+from workloads import SPEED, Arrivals, Decode, Figure, Prompts, Queue, Rollouts, SharedPrompt, Workload
 
 
 class Race(NamedTuple):
@@ -42,6 +43,9 @@ class Race(NamedTuple):
 
 _MOE_WORKLOADS = [Decode(1, 1024), Decode(64, 1024), Queue(1024, 128, 128), Queue(64, 2048, 128)]
 _HYBRID_WORKLOADS = [Decode(1, 1024), Decode(64, 1024), Queue(64, 2048, 128), Rollouts(256, 2048)]
+_LONG_ANSWERS = Race(
+    config_of("llama-3.1-8b"), [Queue(256, 1000, 1000), Rollouts(256, 2048)], kv_gib=20, jax_share=0.48
+)
 RACES = {
     "llama-3.1-8b": Race(
         config_of("llama-3.1-8b"),
@@ -53,9 +57,8 @@ RACES = {
             Arrivals(12, 200, 1000, 200),
         ],
     ),
-    "llama-3.1-8b-invariant": Race(
-        config_of("llama-3.1-8b"), [Queue(512, 1000, 1000), Rollouts(256, 2048)], batch_invariant=True
-    ),
+    "llama-3.1-8b-20-gib": _LONG_ANSWERS,
+    "llama-3.1-8b-invariant": _LONG_ANSWERS._replace(batch_invariant=True),
     "llama-3.1-8b-fp8": Race(
         config_of("llama-3.1-8b"),
         [Decode(1, 1024), Decode(64, 2048), Queue(2048, 128, 128), Queue(256, 1000, 1000), Queue(128, 2048, 128)],
@@ -102,20 +105,32 @@ def race_of(model: str) -> Race:
     return TRIAL if model == "trial" else RACES[model]
 
 
+def warm_up(engine: Contender) -> None:
+    """Runs steps of many sizes, since vLLM compiles some Triton kernels only when a step first needs them."""
+    engine.warm_up()
+    prompts = Prompts(engine.vocab_size, seed=0)
+    for tokens in (2**power for power in range(4, 15)):
+        engine.seconds([Job(prompts(min(tokens, 1024)), 1) for _ in range(max(tokens // 1024, 1))])
+    engine.seconds([Job(prompts(16), 1 + number // 4, logprobs=number % 2 == 0) for number in range(256)])
+
+
+def measure(workload: Workload, engine: Contender) -> list[Figure]:
+    """Times a workload. Its prompts and lengths follow from the workload alone, so they are the same in every race."""
+    return workload.measure(engine, Prompts(engine.vocab_size, seed=zlib.crc32(repr(workload).encode())))
+
+
 def run_engine(args: argparse.Namespace) -> None:
     """Runs in an engine's own process: starts it, waits for its turn, and records each workload as it ends."""
     [model] = args.models
     race = race_of(model)
     engine = CONTENDERS[args.contender](race.config, race.options)
-    engine.warm_up()
-    prompts = Prompts(engine.vocab_size, seed=0)
-    engine.seconds([Job(prompts(200), 20, logprobs=number % 2 == 0) for number in range(40)])
+    warm_up(engine)
     print(_READY, flush=True)
     sys.stdin.readline()
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     figures = []
-    for seed, workload in enumerate(race.workloads, 1):
-        figures += workload.measure(engine, Prompts(engine.vocab_size, seed))
+    for workload in race.workloads:
+        figures += measure(workload, engine)
         results = read_results(args.results)
         results.setdefault(model, {})[args.contender] = engine.facts() | {"boot": boot, "figures": figures}
         args.results.write_text(json.dumps(results, indent=1))
