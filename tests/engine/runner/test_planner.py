@@ -27,7 +27,7 @@ def start(llama, monkeypatch, tmp_path):
 
 
 def test_the_programs_that_size_the_kv_cache_are_those_that_run_and_a_few_bytes_change_none(start, llama, monkeypatch):
-    monkeypatch.setattr("transom.engine.runner.planner.workspace_bytes", lambda _: 1000)
+    monkeypatch.setattr("transom.engine.runner.planner.workspace_bytes", lambda each: min(workspace_bytes(each), 1000))
     llm, lowered = start(MIB + MIB // 8)
     assert lowered == ["allocate", "decode", "prefill", "redraw", "score"]
     assert lowered_by(lambda: llama.check(llm.generate(random_prompts(3, 3, 3, 3), params(3)))) == [
