@@ -27,7 +27,7 @@ def few_shapes(llm):
     """Pads every batch to the largest bucket of its kind, so that there are fewer steps to compile."""
     probe = Probe(llm)
     widest = {(bucket.kind, bucket.steps): bucket for bucket in probe.buckets}
-    probe.buckets = list(widest.values())
+    probe.buckets = [bucket for bucket in probe.buckets if bucket in widest.values()]
     return llm
 
 
