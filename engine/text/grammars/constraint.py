@@ -86,9 +86,8 @@ def next_masks(constraints: Sequence[AnswerConstraint]) -> list[np.ndarray | str
     masks = masks[:, : math.ceil(rules.vocab_size / MASK_BITS)]
     for each, mask in zip(constraints, masks, strict=True):
         each.apply_bans(mask)
-    stuck = dict.fromkeys(
-        np.flatnonzero(np.bitwise_or.reduce(masks, axis=1) == 0).tolist(), "every token that may come next is banned"
-    )
+    is_empty = np.bitwise_or.reduce(masks, axis=1) == 0
+    stuck = dict.fromkeys(np.flatnonzero(is_empty).tolist(), "every token that may come next is banned")
     stuck |= {row: reason_of(matcher) for matcher, row in matchers if matcher.is_error()}
     return [
         f"the constrained answer cannot go on: {stuck[row]}" if row in stuck else mask for row, mask in enumerate(masks)
