@@ -38,6 +38,19 @@ def row_layout(rows: int, columns: int, vector: int = 1) -> Layout:
     return plgpu.Layout.TILED(plgpu.Tiling(tuple(tiling)), warp_dims, _thread_dims(lanes, LANES, -2), -1)
 
 
+def stacked_row_layout(stack: int, rows: int, columns: int, vector: int) -> Layout:
+    """Returns a layout for `[stack, rows, columns]` with 1, 2 or 4 matrices, each of which has warps of its own."""
+    warps = 1 if rows % (WARPS // stack) else WARPS // stack  # For each matrix, over its rows.
+    lanes = math.gcd(columns // vector, LANES)
+    tiling: list[tuple[int, ...]] = [(stack, warps, lanes * vector)]
+    if lanes > 1:
+        tiling.append((vector,))
+    copies = WARPS // (stack * warps)
+    replicated = (plgpu.Replicated(copies),) if copies > 1 else ()
+    spread = (dim - len(tiling) for dim, count in ((-2, stack), (-1, warps)) if count > 1)
+    return plgpu.Layout.TILED(plgpu.Tiling(tuple(tiling)), (*replicated, *spread), _thread_dims(lanes, LANES, -2), -1)
+
+
 def result_layout(rows: int, columns: int) -> Layout:
     """Returns the `row_layout` with the widest vectors, for 16-bit rows of a multiple of 64 columns."""
     return row_layout(rows, columns, vector=math.gcd(columns // LANES, 8))

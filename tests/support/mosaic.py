@@ -77,7 +77,8 @@ def interpret(attend, *arrays):
     _COUNTERS.arrivals.clear()
     params = plgpu.InterpretGPUParams(detect_races=True, inline_mgpu="ignore")
     mma = mock.patch.object(plgpu, "mma", lambda acc, a, b: acc + jnp.dot(a, b, preferred_element_type=acc.dtype))
-    with plgpu.force_gpu_interpret_mode(params), mock.patch.multiple(mma_ptx, **_WARP_MATMULS), mma, counters:
+    in_turn = mock.patch.multiple(plgpu, griddepcontrol_wait=tuple, griddepcontrol_launch_dependents=tuple)
+    with plgpu.force_gpu_interpret_mode(params), mock.patch.multiple(mma_ptx, **_WARP_MATMULS), mma, counters, in_turn:
         result = jax.block_until_ready(attend(*arrays))
     assert not gpu_callbacks.get_races().races_found
     assert not _COUNTERS.arrivals, "a counter outlived its kernel"

@@ -25,6 +25,7 @@ STORED, PLACES = [0, 1, 2, 4], np.s_[[3, 1, 1, 2], :, [31, 0, 1, 0]]
 class Write:
     head_dim: int = 64
     pairs: int = 32
+    kv_heads: int = 2
     group: int = 4
     dtype: str = "bfloat16"
     kv_dtype: str | None = None
@@ -49,8 +50,10 @@ class Write:
 
     def build(self, backend):
         rng = np.random.default_rng(0)
-        qkv = [rng.standard_normal((6, heads, self.head_dim)).astype(self.dtype) for heads in (2 * self.group, 2, 2)]
-        pools = allocate_pages(4, kv_heads=2, page_size=32, head_dim=self.head_dim, dtype=self.kv_dtype or self.dtype)
+        shapes = [(6, rows * self.kv_heads, self.head_dim) for rows in (self.group, 1, 1)]
+        qkv = [rng.standard_normal(shape).astype(self.dtype) for shape in shapes]
+        sizes = {"kv_heads": self.kv_heads, "page_size": 32, "head_dim": self.head_dim}
+        pools = allocate_pages(4, **sizes, dtype=self.kv_dtype or self.dtype)
         pools, options = jax.tree.map(jnp.ones_like, pools), {"rope": self.rope, "position_offsets": OFFSETS}
         options["qk_norm"] = self.norm
         if self.fixed_scales:
@@ -81,16 +84,16 @@ class Write:
 
 
 WRITES = {
-    "llama": Write(head_dim=128, pairs=64),
-    "partial-logn": Write(head_dim=80, pairs=10, group=3, dtype="float16", logn_length=16),
+    "llama": Write(head_dim=128, pairs=64, kv_heads=8),
+    "partial-logn": Write(head_dim=80, pairs=10, kv_heads=3, group=3, dtype="float16", logn_length=16),
     "interleaved-fp8": Write(head_dim=96, pairs=24, group=1, interleaved=True, kv_dtype=FP8),
     "int8": Write(head_dim=256, pairs=128, group=2, kv_dtype="int8"),
-    "int8-fixed": Write(pairs=5, interleaved=True, kv_dtype="int8", fixed_scales=(0.01, 0.1)),
+    "int8-fixed": Write(pairs=5, kv_heads=1, group=2, interleaved=True, kv_dtype="int8", fixed_scales=(0.01, 0.1)),
     "fp8-fixed": Write(kv_dtype=FP8, fixed_scales=(0.25, 4.0)),
-    "phi-4-mini-fp8": Write(head_dim=128, pairs=48, group=3, kv_dtype=FP8),
-    "qwen3": Write(head_dim=128, pairs=64, group=2, norm_offset=0.0),
+    "phi-4-mini-fp8": Write(head_dim=128, pairs=48, kv_heads=4, group=3, kv_dtype=FP8),
+    "qwen3": Write(head_dim=128, pairs=64, kv_heads=4, group=2, norm_offset=0.0),
     "qwen3.5-fp8": Write(head_dim=256, pairs=32, kv_dtype=FP8, norm_offset=1.0),
-    "normed-partial-int8": Write(head_dim=80, pairs=10, group=8, kv_dtype="int8", norm_offset=1.0),
+    "normed-partial-int8": Write(head_dim=80, pairs=10, kv_heads=1, group=8, kv_dtype="int8", norm_offset=1.0),
     "normed-interleaved": Write(pairs=5, group=3, interleaved=True, norm_offset=1.0),
 }
 
@@ -106,6 +109,13 @@ def test_lowers_for_cuda(name, x64):
     write, arrays = WRITES[name].build("mosaic")
     with jax.enable_x64(x64):
         assert write.trace(*arrays).lower(lowering_platforms=("cuda",)).as_text().count("@mosaic_gpu") == 1
+
+
+@pytest.mark.parametrize("kv_heads", [1, 2, 4])
+@pytest.mark.parametrize("group", [1, 2, 4])
+def test_lowers_however_the_warps_divide_the_heads(kv_heads, group):
+    write, arrays = Write(kv_heads=kv_heads, group=group, norm_offset=1.0).build("mosaic")
+    assert "@mosaic_gpu" in write.trace(*arrays).lower(lowering_platforms=("cuda",)).as_text()
 
 
 def test_lowers_under_vmap():
