@@ -11,12 +11,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from transom.pallas_kernels.invariant.arithmetic import pinned
 from transom.pallas_kernels.invariant.matmul import tiled_matmul
 from transom.pallas_kernels.moe import check
 from transom.pallas_kernels.moe.problem import MAX_TILE_ROWS, GroupedProblem, sm80_obstacle, sm90_obstacle
 from transom.pallas_kernels.moe.xla import xla_grouped_matmul, xla_matrix_gradient
-from transom.pallas_kernels.target import Implementation, Operation, Target, arithmetic_for, default_device
+from transom.pallas_kernels.target import Implementation, Operation, Target, default_device
 
 
 class Grouping(NamedTuple):
@@ -101,14 +100,13 @@ _multiply.defvjp(_forward, _backward)
 
 
 def _sm90(tiles: jax.Array, matrices: jax.Array, grouping: Grouping, target: Target) -> jax.Array:
+    """Runs one of two kernels. They sum in the same order and round alike, so the choice changes no bit."""
     from transom.pallas_kernels.moe.sm90 import mosaic_grouped_matmul  # JAX 0.10 cannot import these.
     from transom.pallas_kernels.moe.sm90_prefill import mosaic_prefill_matmul
 
     if tiles.shape[1] == MAX_TILE_ROWS:
         return mosaic_prefill_matmul(tiles, matrices, grouping.groups, grouping.used, cores=target.core_count)
-    sums = mosaic_grouped_matmul(tiles, matrices, grouping.groups, grouping.used)
-    with arithmetic_for(target):  # Both kernels sum in the same order, so only the other's rounding sets them apart.
-        return pinned(sums.astype(tiles.dtype)).astype(sums.dtype) if target.batch_invariant else sums
+    return mosaic_grouped_matmul(tiles, matrices, grouping.groups, grouping.used)
 
 
 def _portable(tiles: jax.Array, matrices: jax.Array, grouping: Grouping, target: Target) -> jax.Array:

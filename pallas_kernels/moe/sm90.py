@@ -21,7 +21,7 @@ _STAGE_BYTES = 96 * 1024  # In flight for each thread block, so that two blocks 
 def mosaic_grouped_matmul(tiles: jax.Array, matrices: jax.Array, groups: jax.Array, used: jax.Array) -> jax.Array:
     """Multiplies each tile by its group's matrix. The results of tiles from `used` on are not written.
 
-    The matrices are in 16 bits or FP8, and both of their sizes are multiples of 64.
+    The matrices are in 16 bits or FP8, and both of their sizes are multiples of 64. The sums are rounded to 16 bits.
     """
     fp8 = matrices.dtype == FP8
     itemsize = matrices.dtype.itemsize
@@ -56,14 +56,15 @@ def mosaic_grouped_matmul(tiles: jax.Array, matrices: jax.Array, groups: jax.Arr
         @pl.when(tile < used_ref[0])
         def _() -> None:
             product = pl.run_scoped(multiply, plgpu.ACC((columns, rows), jnp.float32))
-            store_untiled(out_ref.at[tile, pl.ds(column * columns, columns)], product)
+            target = out_ref.at[tile, :, pl.ds(column * columns, columns)].transpose((1, 0))
+            store_untiled(target, plgpu.layout_cast(product.astype(target.dtype), plgpu.Layout.WGMMA_TRANSPOSED))
 
     with jax.enable_x64(False):  # Mosaic indexes in 32 bits.
         out = plgpu.kernel(
             kernel,
-            out_type=jax.ShapeDtypeStruct((num_tiles, out_size, rows), jnp.float32),
+            out_type=jax.ShapeDtypeStruct((num_tiles, rows, out_size), jnp.bfloat16 if fp8 else tiles.dtype),
             grid=(num_tiles * (out_size // columns),),
             grid_names=("block",),
             kernel_name="transom_grouped_matmul",
         )(jnp.pad(tiles, ((0, 0), (0, rows - true_rows), (0, 0))), matrices, groups, used[None])
-    return out[:, :, :true_rows].swapaxes(1, 2)
+    return out[:, :true_rows].astype(jnp.float32)

@@ -27,6 +27,11 @@ PREFILL_CASES = pytest.mark.parametrize(
 )
 
 
+def assert_close(actual, expected, dtype):
+    atol = 0.05 if dtype == FP8 else 2e-3  # Hopper sums FP8 products in fewer bits than float32 has.
+    np.testing.assert_allclose(actual, expected, rtol=2**-11 if dtype == np.float16 else 2**-8, atol=atol)
+
+
 def multiply(tiles, matrices, grouping):
     return mosaic_grouped_matmul(tiles, matrices, grouping.groups, grouping.used)
 
@@ -39,9 +44,7 @@ def multiply_for_prefill(tiles, matrices, grouping):
 @PREFILL_CASES
 def test_the_prefill_kernel_matches_the_oracle_to_16_bits(execute, dtype, sizes):
     arrays, expected = operands(0, 300, dtype, sizes)
-    actual = execute(functools.partial(through, multiply_for_prefill), *arrays)
-    rtol = 2**-11 if dtype == np.float16 else 2**-8
-    np.testing.assert_allclose(actual, expected, rtol=rtol, atol=0.05 if dtype == FP8 else 2e-3)
+    assert_close(execute(functools.partial(through, multiply_for_prefill), *arrays), expected, dtype)
 
 
 @PREFILL_CASES
@@ -52,10 +55,9 @@ def test_the_prefill_kernel_lowers_for_cuda(dtype, sizes):
 
 @pytest.mark.parametrize("execute", EXECUTE)
 @CASES
-def test_it_matches_the_oracle(execute, tokens, dtype, sizes):
+def test_it_matches_the_oracle_to_16_bits(execute, tokens, dtype, sizes):
     arrays, expected = operands(0, tokens, dtype, sizes)
-    atol = 0.05 if dtype == FP8 else 2e-3  # Hopper sums FP8 products in fewer bits than float32 has.
-    np.testing.assert_allclose(execute(functools.partial(through, multiply), *arrays), expected, rtol=0, atol=atol)
+    assert_close(execute(functools.partial(through, multiply), *arrays), expected, dtype)
 
 
 @CASES
