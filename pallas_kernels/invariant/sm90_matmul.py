@@ -15,12 +15,11 @@ from jax.experimental import pallas as pl
 
 from transom.pallas_kernels.mosaic.hardware import WGMMA_ROWS
 from transom.pallas_kernels.mosaic.layouts import Ref
-from transom.pallas_kernels.mosaic.persistent_matmul import WIDTHS, Item, ItemShape, persistent_matmul
+from transom.pallas_kernels.mosaic.persistent_matmul import WIDTHS, Item, ItemShape, banded_tile, persistent_matmul
 
 # A narrow weight has too few columns to occupy the GPU while decoding. These are the most for each number of splits.
 _SPLITS = {4: 2048, 2: 7168}
 _LEAST_INPUTS = 512  # In a split.
-_BAND = 16  # Tiles of rows that pass over a weight together, so that L2 serves all but one of them.
 _PRODUCTS_PER_LOAD = 92  # How many an SM multiplies in the time in which it loads one number.
 
 
@@ -36,19 +35,17 @@ def mosaic_invariant_matmul(
     row_tiles = -(-num_tokens // rows)
     shape = ItemShape(rows, _columns(rows, row_tiles * splits, out_size, cores), in_size // splits, transposed)
     column_tiles = out_size // shape.columns
-    band = max(size for size in range(1, _BAND + 1) if row_tiles % size == 0)
     count = splits * row_tiles * column_tiles
 
     def work(x: Ref, weight: Ref, out: Ref) -> tuple[int, Callable[[jax.Array], Item]]:
         def find(number: jax.Array) -> Item:
-            split, number = _divmod(number, row_tiles * column_tiles)
-            band_number, number = _divmod(number, band * column_tiles)
-            column, row = _divmod(number, band)
-            tokens = pl.ds((band_number * band + row) * rows, rows)
+            split = lax.div(number, row_tiles * column_tiles)
+            row, column = banded_tile(lax.rem(number, row_tiles * column_tiles), row_tiles, column_tiles)
+            tokens = pl.ds(row * rows, rows)
             inputs = pl.ds(split * shape.inputs, shape.inputs)
             outputs = pl.ds(column * shape.columns, shape.columns)
             weights = weight.at[outputs, inputs] if transposed else weight.at[inputs, outputs]
-            return Item(x.at[tokens, inputs], weights, out.at[split, tokens, outputs])
+            return Item(x.at[tokens, inputs], [weights], out.at[split, tokens, outputs])
 
         return count, find
 
@@ -78,7 +75,3 @@ def _columns(rows: int, items_per_column: int, out_size: int, cores: int) -> int
         return waves * max(rows + columns, max(rows, WGMMA_ROWS) * columns / _PRODUCTS_PER_LOAD)
 
     return min((width for width in WIDTHS if out_size % width == 0), key=time)
-
-
-def _divmod(x: jax.Array, divisor: int) -> tuple[jax.Array, jax.Array]:
-    return lax.div(x, divisor), lax.rem(x, divisor)

@@ -1,5 +1,7 @@
 """The entry point of linear layers: fuses the RMS norm, the gate and the residual into the matmul where that pays."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 
@@ -7,8 +9,16 @@ from transom.pallas_kernels.formats import FP8
 from transom.pallas_kernels.invariant import matmul
 from transom.pallas_kernels.linear import xla
 from transom.pallas_kernels.linear.problem import Gate, LinearProblem, Projection
-from transom.pallas_kernels.linear.sm90.tiles import GEMV_TOKENS, ProjectionPlan, ProjectionTiles, projection_tiles
+from transom.pallas_kernels.linear.sm90.tiles import (
+    GATED_TILE,
+    GEMV_TOKENS,
+    ProjectionPlan,
+    ProjectionTiles,
+    projection_tiles,
+)
 from transom.pallas_kernels.mosaic.hardware import WGMMA_ROWS
+from transom.pallas_kernels.norm.api import rms_norm
+from transom.pallas_kernels.settled import is_settled
 from transom.pallas_kernels.target import Implementation, Operation, Target, arithmetic_for
 
 _MOSAIC_GATES = (None, jax.nn.silu, jax.nn.gelu)  # The latter is the tanh form. Mosaic cannot lower the others.
@@ -18,6 +28,7 @@ _16_BITS = (jnp.bfloat16, jnp.float16)
 _MAX_NORMALIZED = 24 * 1024
 _MAX_QUANTIZED = 64 * 1024
 _MAX_PER_TOKEN = 16 * 1024  # Values of a token that fit in the registers of a block that quantises it.
+_LEAST_OCCUPANCY = 0.84  # Of the SMs, over the gated kernel's waves of items. Below it, cuBLAS's other tiles win.
 
 
 def linear(
@@ -82,6 +93,19 @@ def _small_batch_obstacle(problem: LinearProblem) -> str | None:
     return None
 
 
+def _gated_prefill_obstacle(problem: LinearProblem, target: Target) -> str | None:
+    if obstacle := _kernel_obstacle(problem, target):
+        return obstacle
+    if problem.gate is None or problem.gate not in _MOSAIC_GATES:
+        return "the prefill kernel is for layers that gate with SiLU or tanh GELU"
+    if problem.biased or problem.weight_dtype != problem.dtype:
+        return f"the prefill kernel takes weights of {problem.dtype}, without a bias"
+    if problem.tokens % (2 * GATED_TILE) or problem.out_size % GATED_TILE or problem.in_size % 64:
+        return f"the prefill kernel has no tiles for {problem.tokens} x {problem.in_size} x {problem.out_size}"
+    waves = problem.tokens * problem.out_size / (GATED_TILE**2 * target.core_count)
+    return None if waves >= _LEAST_OCCUPANCY * math.ceil(waves) else "the prefill kernel would leave too many SMs idle"
+
+
 def _norm_quant_obstacle(problem: LinearProblem, target: Target) -> str | None:
     if obstacle := _kernel_obstacle(problem, target):
         return obstacle
@@ -120,10 +144,21 @@ def fused_linear(operands: Projection, problem: LinearProblem, target: Target) -
     flat_shape = (-1, problem.in_size) if problem.weight_dtype == FP8 else (problem.in_size, -1)
     scales, bias = jax.tree.map(jnp.ravel, (operands.scales, operands.bias))
     flat = operands._replace(weight=operands.weight.reshape(flat_shape), scales=scales, bias=bias)
-    result = mosaic_projection(
-        flat, ProjectionPlan(tiles, problem.eps, problem.offset, problem.gate, *problem.low_rank)
-    )
-    return result.reshape(problem.tokens, *problem.out_shape)
+    low_rank = next(iter(problem.low_rank), None)
+    plan = ProjectionPlan(tiles, problem.eps, problem.offset, problem.gate, low_rank, is_settled(operands.weight))
+    return mosaic_projection(flat, plan).reshape(problem.tokens, *problem.out_shape)
+
+
+def _gated_prefill(operands: Projection, problem: LinearProblem, target: Target) -> jax.Array:
+    """Multiplies and gates in one kernel, and leaves the norm and any residual to XLA."""
+    from transom.pallas_kernels.linear.sm90.gated_prefill import mosaic_gated_matmul
+
+    x, gain = operands.x, operands.gain
+    if gain is not None:
+        x = rms_norm(x, gain, eps=problem.eps, offset=problem.offset)
+    weight = operands.weight.reshape(problem.in_size, -1)
+    gated = mosaic_gated_matmul(x, weight, gate=problem.gate, cores=target.core_count)
+    return xla.epilogue(gated.reshape(problem.tokens, *problem.out_shape), None, None, operands.residual)
 
 
 def _norm_quant_then_xla(operands: Projection, problem: LinearProblem, target: Target) -> jax.Array:
@@ -149,6 +184,7 @@ LINEAR: Operation[LinearProblem] = Operation(
     "linear",
     (
         Implementation("mosaic", fused_linear, fused_obstacle),
+        Implementation("mosaic prefill", _gated_prefill, _gated_prefill_obstacle),
         Implementation("mosaic+xla", _norm_quant_then_xla, _norm_quant_obstacle),
         Implementation("invariant mosaic", _xla, _invariant_obstacle, batch_invariant=True),
         Implementation("xla", _xla, batch_invariant=True),

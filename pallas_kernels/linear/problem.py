@@ -50,6 +50,7 @@ class LinearProblem:
     dtype: np.dtype
     weight_dtype: np.dtype
     normed: bool
+    biased: bool
     eps: float
     offset: float  # Added to the norm's gain.
     gate: Gate | None
@@ -69,6 +70,7 @@ class LinearProblem:
             dtype=operands.x.dtype,
             weight_dtype=weight.dtype,
             normed=operands.gain is not None,
+            biased=operands.bias is not None,
             eps=eps,
             offset=offset,
             gate=gate,

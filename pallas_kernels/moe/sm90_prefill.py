@@ -33,7 +33,7 @@ def mosaic_prefill_matmul(
         def find(number: jax.Array) -> Item:
             tile, outputs = lax.div(number, per_tile), pl.ds(lax.rem(number, per_tile) * columns, columns)
             weights = matrices.at[groups[tile], outputs] if fp8 else matrices.at[groups[tile], :, outputs]
-            return Item(tiles.at[tile], weights, out.at[tile, :, outputs])
+            return Item(tiles.at[tile], [weights], out.at[tile, :, outputs])
 
         return used[0] * per_tile, find
 

@@ -23,6 +23,7 @@ from transom.pallas_kernels.mosaic.layouts import Index, Ref, Slice, swizzled
 WIDTHS = (256, 192, 128, 64)  # The columns that an item may have.
 _SHARED_MEMORY = 225 * 1024
 _MAX_STAGES = 12
+_BAND = 16  # Tiles of rows that pass over a weight together, so that L2 serves all but one of them.
 
 
 class ItemShape(NamedTuple):
@@ -32,6 +33,11 @@ class ItemShape(NamedTuple):
     columns: int
     inputs: int  # A multiple of 64.
     transposed: bool  # The weights are `[columns, inputs]`.
+    gate: Callable[[jax.Array], jax.Array] | None = None  # With it, the result is `gate(first part) * second part`.
+
+    @property
+    def parts(self) -> int:
+        return 2 if self.gate else 1
 
     @property
     def consumers(self) -> int:
@@ -42,16 +48,23 @@ class Item(NamedTuple):
     """Views of one item's operands and result in global memory."""
 
     tokens: Ref  # [rows, inputs]
-    weights: Ref  # [inputs, columns], or its transpose.
+    weights: list[Ref]  # For each part: [inputs, columns], or its transpose.
     out: Ref  # [rows, columns]
 
 
 class _Memory(NamedTuple):
     tokens: Ref  # [stages, consumers * 64, depth]
-    weights: Ref  # [stages, depth, columns], or its transpose.
+    weights: Ref  # [stages, parts, depth, columns], or its transpose.
     filled: Ref  # A barrier for each stage.
     freed: Ref
     strips: Ref  # [consumers, 2, 64, some columns] of a result: one is filled while the other is stored.
+
+
+def banded_tile(number: jax.Array, row_tiles: int, column_tiles: int) -> tuple[jax.Array, jax.Array]:
+    """Returns the row and the column of a dense result's nth tile, in the order that makes the best use of L2."""
+    band = max(size for size in range(1, _BAND + 1) if row_tiles % size == 0)
+    row = lax.div(number, band * column_tiles) * band + lax.rem(number, band)
+    return row, lax.rem(lax.div(number, band), column_tiles)
 
 
 def persistent_matmul(
@@ -83,20 +96,20 @@ def persistent_matmul(
             num_threads=shape.consumers + 1,
             thread_name="warpgroup",
             kernel_name=name,
-            compiler_params=plgpu.CompilerParams(reduction_scratch_bytes=0),
+            compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=0),
         )(*operands)
 
 
 def _request_memory(shape: ItemShape, dtype: np.dtype, out_dtype: np.dtype) -> _Memory:
     depth = math.gcd(shape.inputs, MAX_SWIZZLE_BYTES // dtype.itemsize)
     height = shape.consumers * WGMMA_ROWS
-    stage_bytes = (height + shape.columns) * depth * dtype.itemsize
+    stage_bytes = (height + shape.parts * shape.columns) * depth * dtype.itemsize
     stages = min((_SHARED_MEMORY - 2 * height * MAX_SWIZZLE_BYTES) // stage_bytes, _MAX_STAGES)
     weight_tile = (shape.columns, depth) if shape.transposed else (depth, shape.columns)
     return _Memory(
         tokens=swizzled((stages, height, depth), dtype),
-        weights=swizzled((stages, *weight_tile), dtype),
-        filled=plgpu.Barrier(num_arrivals=2, num_barriers=stages),
+        weights=swizzled((stages, shape.parts, *weight_tile), dtype),
+        filled=plgpu.Barrier(num_arrivals=1 + shape.parts, num_barriers=stages),
         freed=plgpu.Barrier(num_arrivals=shape.consumers, num_barriers=stages),
         strips=swizzled((shape.consumers, 2, WGMMA_ROWS, MAX_SWIZZLE_BYTES // out_dtype.itemsize), out_dtype),
     )
@@ -119,15 +132,17 @@ def _run_items(count: Index, find: Callable[[jax.Array], Item], memory: _Memory,
             stage, inputs = lax.rem(earlier + step, stages), pl.ds(step * depth, depth)
             filled = memory.filled.at[stage]
             pl.when(earlier + step >= stages)(lambda: plgpu.barrier_wait(memory.freed.at[stage]))
-            weights = item.weights.at[:, inputs] if shape.transposed else item.weights.at[inputs]
             plgpu.copy_gmem_to_smem(item.tokens.at[:, inputs], memory.tokens.at[stage, : shape.rows], filled)
-            plgpu.copy_gmem_to_smem(weights, memory.weights.at[stage], filled)
+            for part, weights in enumerate(item.weights):
+                source = weights.at[:, inputs] if shape.transposed else weights.at[inputs]
+                plgpu.copy_gmem_to_smem(source, memory.weights.at[stage, part], filled)
 
     def multiply(item: Item, earlier: jax.Array) -> None:
         rows = pl.ds(warpgroup * WGMMA_ROWS, WGMMA_ROWS)
-        accumulator = plgpu.ACC((WGMMA_ROWS, shape.columns), jnp.float32)
-        sums = pl.run_scoped(functools.partial(_accumulate, memory, shape, rows, earlier), accumulator)
-        _store(sums, memory.strips.at[warpgroup], item.out.at[rows] if shape.consumers > 1 else item.out)
+        accumulators = [plgpu.ACC((WGMMA_ROWS, shape.columns), jnp.float32)] * shape.parts
+        sums = pl.run_scoped(functools.partial(_accumulate, memory, shape, rows, earlier), *accumulators)
+        result = shape.gate(sums[0]) * sums[1] if shape.gate else sums[0]
+        _store(result, memory.strips.at[warpgroup], item.out.at[rows] if shape.consumers > 1 else item.out)
 
     @pl.when(warpgroup == shape.consumers)
     def _produce() -> None:
@@ -145,7 +160,7 @@ def _run_items(count: Index, find: Callable[[jax.Array], Item], memory: _Memory,
         plgpu.wait_smem_to_gmem(0)
 
 
-def _accumulate(memory: _Memory, shape: ItemShape, rows: Slice, earlier: jax.Array, accumulator: Ref) -> jax.Array:
+def _accumulate(memory: _Memory, shape: ItemShape, rows: Slice, earlier: jax.Array, *parts: Ref) -> list[jax.Array]:
     """Returns an item's sums for some rows. A stage is freed one step late, so a `wgmma` is always in flight."""
     stages, _, depth = memory.tokens.shape
     steps = shape.inputs // depth
@@ -156,14 +171,15 @@ def _accumulate(memory: _Memory, shape: ItemShape, rows: Slice, earlier: jax.Arr
     @pl.loop(0, steps)
     def _step(step: jax.Array) -> None:
         stage = lax.rem(earlier + step, stages)
-        weights = memory.weights.at[stage]
-        weights = weights.transpose((1, 0)) if shape.transposed else weights
         plgpu.barrier_wait(memory.filled.at[stage])
-        plgpu.wgmma(accumulator, memory.tokens.at[stage, rows], weights)
-        plgpu.wgmma_wait(1)
+        for part, accumulator in enumerate(parts):
+            weights = memory.weights.at[stage, part]
+            weights = weights.transpose((1, 0)) if shape.transposed else weights
+            plgpu.wgmma(accumulator, memory.tokens.at[stage, rows], weights)
+        plgpu.wgmma_wait(shape.parts)
         pl.when(step > 0)(lambda: free(step - 1))
 
-    sums = accumulator[...]
+    sums = [accumulator[...] for accumulator in parts]
     free(steps - 1)
     return sums
 

@@ -29,6 +29,7 @@ from transom.pallas_kernels.attention.sm90.split_kv import Workspace
 from transom.pallas_kernels.attention.tiles import MosaicTiles
 from transom.pallas_kernels.formats import LARGEST
 from transom.pallas_kernels.mosaic.hardware import MMA_ROWS, WGMMA_ROWS
+from transom.pallas_kernels.mosaic.launch import await_inputs
 from transom.pallas_kernels.mosaic.layouts import Index, Ref, block_and_head, store_untiled, swizzled
 
 
@@ -145,6 +146,7 @@ def _kernel(
     tiles: MosaicTiles,
 ) -> None:
     """Reads this thread block's work item, and gives each of its warpgroups a role."""
+    await_inputs()
     index, head = block_and_head(refs.q.shape[1])
     fields = [work_table[index, n] for n in range(structure.num_leaves)]
     item, origin, first_pages = jax.tree.unflatten(structure, fields)

@@ -7,7 +7,6 @@ garbage, and are never stored.
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -21,6 +20,7 @@ from transom.pallas_kernels.attention.blocks import Blocks, tree_bits
 from transom.pallas_kernels.attention.problem import NO_SCORE, Options
 from transom.pallas_kernels.attention.sm90.kv_pipeline import KeySpan, Ring
 from transom.pallas_kernels.attention.sm90.operands import OperandRefs
+from transom.pallas_kernels.mosaic import wgmma
 from transom.pallas_kernels.mosaic.hardware import WGMMA_ROWS
 from transom.pallas_kernels.mosaic.layouts import Index, Ref, broadcast, iota, load_untiled, store_rows
 
@@ -47,24 +47,6 @@ def _full(value: float) -> jax.Array:
 
 def _load_per_row(ref: Ref) -> jax.Array:
     return load_untiled(ref, _ROWS)
-
-
-def _matmul(
-    a: Ref, b: Ref, initial: jax.Array | None = None, meanwhile: Callable[[], None] = lambda: None
-) -> jax.Array:
-    """Returns `initial + a @ b` in float32. The wgmma has finished reading `b` on return.
-
-    Without `initial`, `meanwhile` is called while the tensor cores work.
-    """
-    if initial is not None:
-        return pl.run_state(lambda acc: plgpu.wgmma(acc, a, b))(plgpu.ACC.init(initial))
-
-    def product(acc: Ref) -> jax.Array:
-        plgpu.wgmma(acc, a, b)
-        meanwhile()
-        return acc[...]
-
-    return pl.run_scoped(product, plgpu.ACC((a.shape[0], b.shape[1]), jnp.float32))
 
 
 def scale_products(products: jax.Array, refs: OperandRefs, options: Options) -> tuple[jax.Array, jax.Array | float]:
@@ -149,7 +131,7 @@ class WgmmaSoftmax:
 
     def _attend_to_tile(self, q: Ref, k: Ring, v: Ring, tile: jax.Array, state: SoftmaxState) -> SoftmaxState:
         next_pages = k.look_up_pages(tile + k.stages) if k.memory.ready is None else None
-        products = _matmul(q, k.acquire(tile).transpose((1, 0)), meanwhile=self._swap_roles)
+        products = wgmma.matmul(q, k.acquire(tile).transpose((1, 0)), meanwhile=self._swap_roles)
         k.release(tile, next_pages)
         scores, factor = scale_products(products, self.refs, self.options)
         scores = self._mask(scores, tile)
@@ -161,7 +143,7 @@ class WgmmaSoftmax:
         acc = state.acc * _per_row(rescale, state.acc)
         values = v.acquire(tile)
         self._swap_roles()
-        acc = _matmul(weights, values, acc)
+        acc = wgmma.matmul(weights, values, acc)
         v.release(tile, next_pages)
         return SoftmaxState(acc, row_max, row_sum)
 

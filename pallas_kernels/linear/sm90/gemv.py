@@ -21,6 +21,7 @@ from transom.pallas_kernels.linear.sm90.common import ProjectionRefs
 from transom.pallas_kernels.linear.sm90.low_rank import LowRankMemory, fetch_low_rank, low_rank_memory
 from transom.pallas_kernels.linear.sm90.tiles import GEMV_TOKENS, ProjectionPlan, gemv_buffers
 from transom.pallas_kernels.mosaic import layouts
+from transom.pallas_kernels.mosaic.launch import await_inputs
 from transom.pallas_kernels.mosaic.layouts import Index, Layout, Ref, Slice, broadcast, load_columns, load_untiled
 from transom.pallas_kernels.norm.sm90 import apply_gain, norm_factors, round_to
 
@@ -113,9 +114,11 @@ def gemv_kernel(refs: ProjectionRefs, out: Ref, memory: _Memory, *, plan: Projec
         added = added if memory.norm_factors is None else added * by_token(memory.norm_factors)
         return jnp.where(by_token(refs.low_rank.used) > 0, added, 0)
 
+    pl.loop(0, tiles.stages)(fetch)
+    if plan.starts_early:
+        await_inputs()
     if memory.low_rank:
         fetch_low_rank(refs.low_rank.values, refs.low_rank.b, memory.low_rank, starts, plan)
-    pl.loop(0, tiles.stages)(fetch)
     _prepare_tokens(refs, memory, rank * own_inputs, plan)
     # The epilogue's operands are loaded early too, while the first tiles arrive.
     scales = [] if refs.scales is None else [load_columns(refs.scales, each, layout) for each in columns]

@@ -21,6 +21,7 @@ from transom.pallas_kernels.linear.sm90.common import ProjectionRefs
 from transom.pallas_kernels.linear.sm90.low_rank import LowRankMemory, fetch_low_rank, low_rank_memory
 from transom.pallas_kernels.linear.sm90.tiles import SQUARES_WIDTH, ProjectionPlan, batch_buffers
 from transom.pallas_kernels.mosaic.hardware import WGMMA_ROWS
+from transom.pallas_kernels.mosaic.launch import await_inputs
 from transom.pallas_kernels.mosaic.layouts import Index, Ref, broadcast, iota, load_untiled, scale_rows, swizzled
 from transom.pallas_kernels.norm.sm90 import inverse_rms
 
@@ -77,15 +78,16 @@ def batch_kernel(refs: ProjectionRefs, out: Ref, memory: _Memory, *, plan: Proje
     strip_starts = [start + rank * strip_width for start in starts]
     strips = [pl.ds(start, strip_width) for start in strip_starts]
 
-    def fetch(step: jax.Array) -> None:
+    def fetch(step: jax.Array, *, weights: bool = True, tokens: bool = True) -> None:
         stage = lax.rem(step, tiles.stages)
         inputs = pl.ds(rank * own_inputs + step * tiles.depth, tiles.depth)
         filled = memory.filled.at[stage]
-        for part, start in enumerate(starts):
+        for part, start in enumerate(starts if weights else ()):
             source = refs.weight.at[inputs, pl.ds(start, tiles.columns)]
             plgpu.copy_gmem_to_smem(source, memory.weights.at[stage, part], filled)
-        plgpu.copy_gmem_to_smem(refs.x.at[:, inputs], memory.tokens.at[stage, :num_tokens], filled)
-        if refs.gain is not None:
+        if tokens:
+            plgpu.copy_gmem_to_smem(refs.x.at[:, inputs], memory.tokens.at[stage, :num_tokens], filled)
+        if tokens and refs.gain is not None:
             plgpu.copy_gmem_to_smem(refs.gain.at[inputs], memory.gains.at[stage], filled)
 
     def multiply(accumulators: list[Ref], gram: Ref, step: jax.Array) -> None:
@@ -106,7 +108,10 @@ def batch_kernel(refs: ProjectionRefs, out: Ref, memory: _Memory, *, plan: Proje
         pl.loop(0, steps)(functools.partial(multiply, accumulators, gram))
         return [each[...] for each in accumulators], None if gram is None else _diagonal(gram[...])
 
-    pl.loop(0, tiles.stages)(fetch)
+    if plan.starts_early:
+        pl.loop(0, tiles.stages)(functools.partial(fetch, tokens=False))
+        await_inputs()
+    pl.loop(0, tiles.stages)(functools.partial(fetch, weights=not plan.starts_early))
     if refs.residual is not None:
         plgpu.copy_gmem_to_smem(refs.residual.at[:, strips[0]], memory.result.at[:num_tokens], memory.residual_loaded)
     if memory.low_rank:

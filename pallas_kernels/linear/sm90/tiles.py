@@ -15,6 +15,7 @@ from transom.pallas_kernels.linear.problem import Gate, LowRankShape
 from transom.pallas_kernels.mosaic.hardware import MAX_SWIZZLE_BYTES, WGMMA_ROWS
 
 GEMV_TOKENS = 8  # The most tokens for the GEMV kernel. It is the fewest columns that wgmma takes.
+GATED_TILE = 128  # The tokens, and the columns of the result, in an item of the gated prefill kernel.
 SQUARES_WIDTH = 8  # A token's sum of squares passes between thread blocks in this many copies.
 # A thread block's shared memory, by the size of its cluster. Clusters of four are all resident at once only if two
 # blocks fit on an SM, which slows the small-batch kernel down. Barriers and token scales fit in what is left over.
@@ -46,6 +47,7 @@ class ProjectionPlan(NamedTuple):
     offset: float = 0  # Added to the norm's gain.
     gate: Gate | None = None
     low_rank: LowRankShape | None = None
+    starts_early: bool = False  # It fetches its first weights while the previous kernel is still running.
 
     @property
     def parts(self) -> int:

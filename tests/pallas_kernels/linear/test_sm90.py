@@ -14,6 +14,7 @@ from transom.models.layers.linear import Linear, project
 from transom.models.layers.norm import RMSNorm
 from transom.pallas_kernels.formats import FP8
 from transom.pallas_kernels.linear.problem import Projection
+from transom.pallas_kernels.linear.sm90.gated_prefill import mosaic_gated_matmul
 from transom.pallas_kernels.linear.sm90.gemv import gemv_memory
 from transom.pallas_kernels.linear.sm90.launch import mosaic_projection
 from transom.pallas_kernels.linear.sm90.small_batch import batch_memory
@@ -63,7 +64,7 @@ def oracle(arrays, gated):
     x, weight, scales, bias, gain, residual, _ = jax.tree.map(lambda array: array.astype(float), arrays)
     if gain is not None:
         x, factors = x * (gain + offset_of(arrays)), ((x**2).mean(axis=1, keepdims=True) + EPS) ** -0.5
-        early, late = (factors, 1) if len(x) <= GEMV_TOKENS or scales is not None else (1, factors)
+        early, late = (factors, 1) if not GEMV_TOKENS < len(x) <= 64 or scales is not None else (1, factors)
         x = (x * early).astype(arrays.x.dtype).astype(float) * late
     if scales is not None:
         unit = abs(x).max(axis=1, keepdims=True) / 448
@@ -77,7 +78,8 @@ def oracle(arrays, gated):
 
 def kernel(tiles, features, offset):
     gate = jax.nn.silu if "gate" in features else None
-    return jax.jit(functools.partial(mosaic_projection, plan=ProjectionPlan(tiles, EPS, offset, gate)))
+    plan = ProjectionPlan(tiles, EPS, offset, gate, starts_early="bias" not in features)  # So that both are tested.
+    return jax.jit(functools.partial(mosaic_projection, plan=plan))
 
 
 @pytest.mark.parametrize("execute", EXECUTE)
@@ -100,6 +102,28 @@ def test_it_lowers_for_cuda(case):
     arrays = operands(*sizes, features)
     lowered = kernel(tiles, features, offset_of(arrays)).trace(arrays).lower(lowering_platforms=("cuda",))
     assert "mosaic_gpu" in lowered.as_text()
+
+
+gated_matmul = jax.jit(functools.partial(mosaic_gated_matmul, gate=jax.nn.silu, cores=3))
+
+
+@pytest.mark.parametrize("execute", EXECUTE)
+@pytest.mark.parametrize(("tokens", "dtype", "sizes"), [(256, jnp.bfloat16, (320, 256)), (128, np.float16, (64, 128))])
+def test_the_gated_prefill_kernel_matches_the_oracle(execute, tokens, dtype, sizes):
+    arrays = operands(tokens, dtype, sizes, {"gate"})
+    assert "mosaic_gpu" in gated_matmul.trace(*arrays[:2]).lower(lowering_platforms=("cuda",)).as_text()
+    result = execute(gated_matmul, *arrays[:2]).astype(np.float32)
+    np.testing.assert_allclose(result, oracle(arrays, gated=True), rtol=float(jnp.finfo(dtype).eps), atol=2e-3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("tokens", "sizes"), [(256, (4096, 14336)), (4096, (512, 1024))])
+def test_gated_layers_prefill_in_one_kernel(tokens, sizes):
+    features = {"gain", "gate", "residual"}
+    arrays = operands(tokens, jnp.bfloat16, sizes, features)
+    fused = jax.jit(functools.partial(through_layers, gated=True, fuses=True)).lower(arrays)
+    assert "mosaic_gpu" in fused.as_text()
+    assert_close(fused.compile()(arrays), oracle(arrays, gated=True), features)
 
 
 def through_layers(arrays, gated, *, fuses):
