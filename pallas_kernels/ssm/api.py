@@ -8,11 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from transom.pallas_kernels import first_use
+from transom.pallas_kernels.mosaic.hardware import WGMMA_ROWS
 from transom.pallas_kernels.ssm.gated_delta import DeltaSpec, GatedDelta
 from transom.pallas_kernels.ssm.recurrence import Recurrence, RecurrentSpec, Runs, State
 from transom.pallas_kernels.target import Implementation, Operation, Target
 
 _STATE_SIZES = (32, 64, 128, 256)  # A thread block holds 32 rows of that size in its registers.
+_CHUNKED_STATE_SIZES = (64, 128)  # There it holds 64 rows.
 
 
 def scan(
@@ -40,14 +42,42 @@ def _obstacle(spec: RecurrentSpec, target: Target) -> str | None:
     return None
 
 
+def _sm90_obstacle(spec: RecurrentSpec, target: Target) -> str | None:
+    if obstacle := _obstacle(spec, target) or target.sm90_obstacle:
+        return obstacle
+    if spec.head_dim % WGMMA_ROWS or spec.state_size not in _CHUNKED_STATE_SIZES:
+        return f"the chunked kernel has no tiles for heads of {spec.state_size} x {spec.head_dim}"
+    return None
+
+
+def _sm90(layer: GatedDelta, state: State, runs: Runs, longest: int | None, keep: bool) -> tuple[State, jax.Array]:
+    """Applies whole chunks of a bfloat16 prefill with the tensor cores, and all other tokens one by one."""
+    from transom.pallas_kernels.ssm.portable import portable_delta  # JAX 0.10 cannot import these.
+    from transom.pallas_kernels.ssm.sm90 import mosaic_delta
+
+    dtype = layer.inputs.dtype
+    if longest is not None or not keep or dtype != jnp.bfloat16 or len(layer.inputs) < WGMMA_ROWS:
+        return _portable(layer, state, runs, longest, keep)
+    conv_state, activated = layer.convolve_long(state.conv_state, runs)
+    tokens = layer.flat_chunk(activated.astype(jnp.float32))
+    tokens = tokens._replace(q=tokens.q.astype(dtype), k=tokens.k.astype(dtype), v=tokens.v.astype(dtype))
+    ssm_state, y, rest = mosaic_delta(state.ssm_state, tokens, runs)
+    ssm_state, y = portable_delta(ssm_state, tokens, rest, y, longest=None, keep=True)
+    return State(conv_state, ssm_state), _zero_outside(runs, y)
+
+
 def _portable(layer: GatedDelta, state: State, runs: Runs, longest: int | None, keep: bool) -> tuple[State, jax.Array]:
     from transom.pallas_kernels.ssm.portable import portable_delta  # JAX 0.10 cannot import it.
 
     conv_state, activated = layer.convolve_ragged(state.conv_state, runs)
-    tokens = jax.tree.map(lambda field: field[0], layer.chunk(activated[None], layer.gates[None]))
-    ssm_state, y = portable_delta(state.ssm_state, tokens, runs, longest=longest, keep=keep)
+    ssm_state, y = portable_delta(state.ssm_state, layer.flat_chunk(activated), runs, longest=longest, keep=keep)
+    return State(conv_state, ssm_state), _zero_outside(runs, y)
+
+
+def _zero_outside(runs: Runs, y: jax.Array) -> jax.Array:
+    """Returns a kernel's outputs as `[tokens, inner]` float32, with zeros for the tokens in no run."""
     _, nth = runs.locate(len(y))
-    return State(conv_state, ssm_state), jnp.where(nth[:, None] >= 0, y.reshape(len(y), -1), 0)
+    return jnp.where(nth[:, None] >= 0, y.reshape(len(y), -1), 0).astype(jnp.float32)
 
 
 def _xla(layer: Recurrence[Any], state: State, runs: Runs, longest: int | None, keep: bool) -> tuple[State, jax.Array]:
@@ -76,5 +106,10 @@ def _samples(spec: DeltaSpec, _: Target) -> Iterator[tuple[str, Any, Any]]:
 
 
 SCAN: Operation[RecurrentSpec] = Operation(
-    "scan", (Implementation("portable", _portable, _obstacle), Implementation("xla", _xla))
+    "scan",
+    (
+        Implementation("mosaic", _sm90, _sm90_obstacle),
+        Implementation("portable", _portable, _obstacle),
+        Implementation("xla", _xla),
+    ),
 )

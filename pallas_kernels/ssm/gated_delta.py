@@ -50,6 +50,10 @@ class GatedDelta(Recurrence[DeltaSpec]):
         log_decay, beta = (gates[:, :, index].reshape(*front, -1) for index in range(2))
         return DeltaChunk(q * spec.state_size**-0.5, k, v.reshape(*front, -1, spec.head_dim), log_decay, beta)
 
+    def flat_chunk(self, activated: jax.Array) -> DeltaChunk:
+        """Returns `chunk` for all the tokens, with one flat axis in place of the first two."""
+        return jax.tree.map(lambda field: field[0], self.chunk(activated[None], self.gates[None]))
+
     def mix(
         self, ssm_state: jax.Array, activated: jax.Array, gates: jax.Array, positions: jax.Array | None
     ) -> tuple[jax.Array, jax.Array]:

@@ -27,19 +27,19 @@ _Carry = tuple[jax.Array, list[jax.Array]]  # The state, and the stage that has 
 
 @functools.partial(jax.jit, static_argnames=("longest", "keep"))
 def portable_delta(
-    states: jax.Array, tokens: DeltaChunk, runs: Runs, *, longest: int | None, keep: bool
+    states: jax.Array, tokens: DeltaChunk, runs: Runs, y: jax.Array | None = None, *, longest: int | None, keep: bool
 ) -> tuple[jax.Array, jax.Array]:
-    """Returns the states, and the outputs in the shape of `tokens.v`. Without `keep`, no state changes.
+    """Returns the states, and the outputs in an array like `tokens.v`. Without `keep`, no state changes.
 
-    The fields of `tokens` begin with one flat axis of tokens. The outputs of those in no run are undefined.
+    The fields of `tokens` begin with one flat axis of tokens. Those in no run have their outputs in `y`, or undefined.
     """
     with jax.enable_x64(False):  # Mosaic indexes in 32 bits.
         run = functools.partial(_advance, longest=longest, keep=keep)
-        return jax.custom_batching.sequential_vmap(run)(states, tokens, jnp.stack(runs).astype(jnp.int32))
+        return jax.custom_batching.sequential_vmap(run)(states, tokens, jnp.stack(runs).astype(jnp.int32), y)
 
 
 def _advance(
-    states: jax.Array, tokens: DeltaChunk, runs: jax.Array, *, longest: int | None, keep: bool
+    states: jax.Array, tokens: DeltaChunk, runs: jax.Array, y: jax.Array | None, *, longest: int | None, keep: bool
 ) -> tuple[jax.Array, jax.Array]:
     num_tokens, groups, group_size, head_dim = tokens.v.shape
     shape = _ROWS, states.shape[-1]
@@ -48,8 +48,10 @@ def _advance(
     per_sequence = groups * group_size * tiles
     stage = min(longest or _STAGE, _STAGE, num_tokens)
     written = jax.new_ref(states) if keep else None
+    given = None if y is None else jax.new_ref(y)
 
-    def kernel(read: Ref, arrays: list[Ref], runs_ref: Ref, y_ref: Ref, *buffers: Ref) -> None:
+    def kernel(read: Ref, arrays: list[Ref], runs_ref: Ref, new: Ref, *buffers: Ref) -> None:
+        y_ref = new if given is None else given
         nth, tile = layouts.block_and_head(per_sequence)
         # A step's prompts come after its decoding sequences, and should start first.
         start, count, slot, fresh = (runs_ref[field, runs.shape[1] - 1 - nth] for field in range(len(runs)))
@@ -68,7 +70,7 @@ def _advance(
 
         def apply_stage(done: Index, state: jax.Array, fetched: list[jax.Array]) -> jax.Array:
             for buffer, values in zip(buffers, fetched, strict=True):
-                store_untiled(buffer, values)
+                layouts.store_rows(buffer, values)
             queries, keys, values, gates = buffers
 
             def apply_token(token: jax.Array, state: jax.Array) -> jax.Array:
@@ -76,11 +78,9 @@ def _advance(
                 query, key = (load_untiled(each.at[row], layout.reduce(0)) for each in (queries, keys))
                 query, key = (broadcast(each, 1, shape, layout) for each in (query, key))
                 state *= gates[row, 0]
-                correction = (load_untiled(values.at[row], layout.reduce(1)) - (state * key).sum(axis=1)) * gates[
-                    row, 1
-                ]
-                state += layouts.scale_rows(key, correction, layout)
-                store_untiled(y_ref.at[token, group, head, span], (state * query).sum(axis=1))
+                error = load_untiled(values.at[row], layout.reduce(1)) - (state * key).sum(axis=1)
+                state += layouts.scale_rows(key, error * gates[row, 1], layout)
+                layouts.store_rows(y_ref.at[token, group, head, span], (state * query).sum(axis=1))
                 return state
 
             return lax.fori_loop(start + done, start + jnp.minimum(done + stage, count), apply_token, state)
@@ -102,16 +102,16 @@ def _advance(
                 store_untiled(stored, state)
 
     arrays = [tokens.q, tokens.k, tokens.v, jnp.stack([jnp.exp(tokens.log_decay), tokens.beta], axis=-1)]
-    y = plgpu.kernel(
+    [new] = plgpu.kernel(
         kernel,
-        out_type=jax.ShapeDtypeStruct(tokens.v.shape, jnp.float32),
+        out_type=[jax.ShapeDtypeStruct(tokens.v.shape, tokens.v.dtype) if y is None else None],
         scratch_types=[plgpu.SMEM((stage, width), jnp.float32) for width in (shape[1], shape[1], _ROWS, 2)],
         grid=(runs.shape[1] * per_sequence,),
         grid_names=("block",),
         kernel_name="transom_portable_gated_delta",
         compiler_params=mma.COMPILER_PARAMS,
     )(None if keep else states, arrays, runs)
-    return states if written is None else jax.freeze(written), y
+    return states if written is None else jax.freeze(written), new if given is None else jax.freeze(given)
 
 
 def _load(rows: Ref) -> jax.Array:

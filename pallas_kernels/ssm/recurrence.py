@@ -6,7 +6,7 @@ A subclass of `Recurrence` says how one chunk of tokens reads and changes the he
 import abc
 import dataclasses
 import math
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -131,6 +131,11 @@ class Recurrence(abc.ABC, Generic[Spec]):
         With `positions`, `[rows, size]`, a token sees no further back than the start of its own sequence.
         """
 
+    def of_tokens(self, indices: jax.Array) -> Self:
+        """Returns the operands of some tokens. An index past the last gives one that leaves the heads' states alone."""
+        inputs, gates = (x.at[indices].get(mode="fill", fill_value=0) for x in (self.inputs, self.gates))
+        return dataclasses.replace(self, inputs=inputs, gates=gates)
+
     def einsum(self, spec: str, left: jax.Array, right: jax.Array) -> jax.Array:
         """Multiplies float32 arrays, at full precision only if the model is in float32."""
         return jnp.einsum(spec, left, right, precision="highest" if self.inputs.dtype == jnp.float32 else "default")
@@ -198,20 +203,38 @@ class Recurrence(abc.ABC, Generic[Spec]):
                 jnp.where(nth[:, None] >= distance, jnp.roll(inputs, distance, axis=0), earlier) if distance else inputs
             )
 
+        [activated] = self._activate([tap(kept - number)[None] for number in range(kept + 1)])
+        return runs.write(conv_state, self._last_inputs(before, runs)), activated
+
+    def convolve_long(self, conv_state: jax.Array, runs: Runs) -> tuple[jax.Array, jax.Array]:
+        """Returns what `convolve_ragged` does, rounded to the inputs' dtype. It is quicker where runs are long.
+
+        It convolves the whole axis as one sequence, which needs no gather, and then replaces each run's first results.
+        """
+        kept = self.spec.conv_kernel - 1
+        count, dtype = len(self.inputs), self.inputs.dtype
+        padded = jnp.pad(self.inputs, ((kept, 0), (0, 0)))[None]
+        [activated] = self._activate([padded[:, tap : tap + count].astype(jnp.float32) for tap in range(kept + 1)])
+        before = lax.optimization_barrier(runs.read(conv_state))
+        tokens = runs.tokens(kept, count)
+        _, first = self._convolve(before, self.of_tokens(tokens).inputs, runs.counts, None)
+        activated = activated.astype(dtype).at[tokens].set(first.astype(dtype), mode="drop")
+        return runs.write(conv_state, self._last_inputs(before, runs)), activated
+
+    def _last_inputs(self, before: jax.Array, runs: Runs) -> jax.Array:
+        """Returns each run's state of the convolution, given the one `before` its tokens."""
+        kept = self.spec.conv_kernel - 1
         last = runs.counts[:, None] + jnp.arange(-kept, 0, dtype=jnp.int32)[None]  # Counted from each run's start.
-        own = inputs.at[runs.starts[:, None] + last].get(mode="clip")
+        own = self.inputs.at[runs.starts[:, None] + last].get(mode="clip").astype(jnp.float32)
         older = jnp.take_along_axis(before, (kept + last)[..., None], axis=1, mode="clip")
-        after = jnp.where(last[..., None] >= 0, own, older)
-        return runs.write(conv_state, after), self._activate([tap(kept - number)[None] for number in range(kept + 1)])[
-            0
-        ]
+        return jnp.where(last[..., None] >= 0, own, older)
 
     def _advance(self, state: State, y: jax.Array, runs: Runs, size: int) -> tuple[State, jax.Array]:
         """Advances each run's slot by one chunk of `size` tokens, which must hold all of `runs.counts`."""
         tokens = runs.tokens(size, len(y))
-        inputs, gates = (x.at[tokens].get(mode="fill", fill_value=0) for x in (self.inputs, self.gates))
-        conv_state, activated = self._convolve(runs.read(state.conv_state), inputs, runs.counts, None)
-        after, results = self.mix(runs.read(state.ssm_state), activated, gates, None)
+        chunk = self.of_tokens(tokens)
+        conv_state, activated = self._convolve(runs.read(state.conv_state), chunk.inputs, runs.counts, None)
+        after, results = self.mix(runs.read(state.ssm_state), activated, chunk.gates, None)
         y = y.at[tokens].set(results, mode="drop")
         return State(runs.write(state.conv_state, conv_state), runs.write(state.ssm_state, after)), y
 

@@ -6,14 +6,13 @@ import jax
 import numpy as np
 import pytest
 
-from tests.pallas_kernels.ssm.delta_oracle import check_runs, operands
+from tests.pallas_kernels.ssm.delta_oracle import PUBLISHED, check_runs, operands
 from tests.support.mosaic import A100, EXECUTE, first_use_failure
 from transom.pallas_kernels.ssm import portable
 from transom.pallas_kernels.ssm.api import checked, scan
 from transom.pallas_kernels.ssm.gated_delta import DeltaSpec, GatedDelta
 from transom.pallas_kernels.ssm.recurrence import Runs
 
-PUBLISHED = DeltaSpec(heads=32, head_dim=128, groups=16, state_size=128, conv_kernel=4)
 SMALL = DeltaSpec(heads=4, head_dim=64, groups=2, state_size=32, conv_kernel=4)
 
 
