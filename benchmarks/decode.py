@@ -45,9 +45,10 @@ def dummy_model(config: dict[str, Any], quantization: str | None = None) -> tran
 def keep_few_steps(llm: transom.LLM, batch: int) -> None:
     """Only those that `batch` sequences need are compiled."""
     buckets = Probe(llm).buckets
-    seqs = min(each.seqs for each in buckets if each.kind is not StepKind.PREFILL and each.seqs >= batch)
-    prompts = [each for each in buckets if each.kind is StepKind.PREFILL][-1:]
-    Probe(llm).buckets = prompts + [each for each in buckets if each.kind is not StepKind.PREFILL and each.seqs == seqs]
+    largest = {each.kind: each for each in buckets if each.kind.takes_prompts}
+    others = [each for each in buckets if not each.kind.takes_prompts]
+    seqs = min(each.seqs for each in others if each.seqs >= batch)
+    Probe(llm).buckets = [*largest.values(), *(each for each in others if each.seqs == seqs)]
 
 
 def kv_elements_per_token(config: dict[str, Any]) -> int:
@@ -87,7 +88,7 @@ def bare_step_seconds(llm: transom.LLM, batch: int, context: int) -> float:
     ]
     table = np.arange(batch * -(-length // probe.layout.page_size)).reshape(batch, -1)
     chunks = [Chunk(sequence, start, length) for sequence in sequences]
-    work = Batch(StepKind.DECODE, chunks, BARE_STEPS, [table], np.full((1, batch), length), np.zeros(0), [], [], [])
+    work = Batch(StepKind.DECODE, chunks, BARE_STEPS, [table], np.full((1, batch), length), np.zeros(0), [], [], [], [])
     step, inputs = probe.compiler.get(bucket), jax.device_put(bucket.pack(work, num_slots=0))
 
     def call() -> jax.Array:

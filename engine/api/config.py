@@ -17,7 +17,13 @@ class StepKind(enum.Enum):
     PREFILL = "prefill"  # Each has any number of new tokens, so chunked prefill and decoding can share the step.
     DECODE = "decode"  # Each has one new token.
     VERIFY = "verify"  # Each has a tree of drafts, which the model scores and may reject.
+    MIXED = "mixed"  # A prefill step in which the decoding sequences have a chain of drafts.
     EXTEND = "extend"  # Each has a few new tokens, as when a proposer's layers catch up with the model's.
+
+    @property
+    def takes_prompts(self) -> bool:
+        """Whether a call's input has every new token, and not only each sequence's first."""
+        return self in (StepKind.PREFILL, StepKind.MIXED)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -51,6 +57,7 @@ class SpeculationLimits(NamedTuple):
     scratch: int  # Places after those, which a tree's other branches need during a round.
     max_seqs: int  # A larger batch does not speculate.
     back_off: bool  # Whether speculation is adaptive, and stops where it does not pay.
+    mixed_seqs: int = 0  # A step that also prefills speculates if it has at most this many sequences.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -140,6 +140,7 @@ class PagedContext(ForwardContext):
 
     Under DECODE, sequence `s` owns token `s`, whatever `inputs.cu_q_lens` says. VERIFY and EXTEND need `longest`, the
     most new tokens that a sequence has. VERIFY also needs `tree_mask`, and its recurrent states wait for `keep`.
+    Under MIXED, so do those of the sequences that are `drafting`, and `longest` is the length of their chains.
     The states of sequences that are `halted` stay as they are.
     """
 
@@ -153,6 +154,7 @@ class PagedContext(ForwardContext):
         longest: int | None = None,
         tree_mask: jax.Array | None = None,
         halted: jax.Array | None = None,
+        drafting: jax.Array | None = None,
     ) -> None:
         super().__init__(plan.target)
         self._cache = cache
@@ -160,19 +162,20 @@ class PagedContext(ForwardContext):
         self._inputs = inputs
         self._kind = kind
         self._halted = halted
+        self._drafting = drafting
         self._longest = 1 if kind is StepKind.DECODE else longest
         self._cu_q_lens = None if kind is StepKind.DECODE else inputs.cu_q_lens
         self._tree_mask = tree_mask
         if kind is StepKind.EXTEND:  # A mask that hides nothing gets attention's tiles for short rows.
             self._tree_mask = jnp.asarray(np.full((len(inputs.tokens), 1), 2**32 - 1, np.uint32))
-        self._pending: dict[int, Recurrence[Any]] = {}
+        self._pending: dict[int, tuple[Recurrence[Any], Runs]] = {}
 
     def keep(self, counts: jax.Array) -> None:
-        """Advances the recurrent states over the first `counts` of each sequence's new tokens, after a VERIFY pass."""
+        """Advances the recurrent states over the first `counts` of each sequence's root and drafts."""
         # Slots that depend on the counts stop XLA from keeping every layer's old rows until now.
-        runs = self._runs()._replace(counts=counts, slots=jnp.where(counts > 0, self._inputs.slots, 0))
-        for index, recurrence in self._pending.items():
-            self._scan(index, recurrence, runs, keep=True)
+        slots = jnp.where(counts > 0, self._inputs.slots, 0)
+        for index, (recurrence, runs) in self._pending.items():
+            self._scan(index, recurrence, runs._replace(counts=counts, slots=slots), self._longest)
 
     def in_whole_heads(self, product: jax.Array, heads: int) -> jax.Array:
         return gathered(product) if heads % self._plan.tensor_parallel_size else product
@@ -216,18 +219,33 @@ class PagedContext(ForwardContext):
             rope=rope,
             window=window,
             sink_tokens=sink_tokens,
-            separate_decode=mosaic_8_bit and self._kind is StepKind.PREFILL,
+            separate_decode=mosaic_8_bit and self._kind.takes_prompts,
             target=self.target,
         )
 
     def run_scan(self, layer: int, recurrence: Recurrence[Any]) -> jax.Array:
         index = self._plan.first_state + layer
+        runs = self._runs()
         if self._kind is StepKind.VERIFY:
-            self._pending[index] = recurrence
-        return self._scan(index, recurrence, self._runs(), keep=self._kind is not StepKind.VERIFY)
+            return self._scan_drafts(index, recurrence, runs)
+        if self._drafting is None:
+            return self._scan(index, recurrence, runs, self._longest)
+        assert self._longest is not None
+        y = self._scan(index, recurrence, runs._replace(counts=jnp.where(self._drafting, 0, runs.counts)), None)
+        # The chains get an axis of their own, so that no layer's prompt tokens have to be held until `keep`.
+        chains = runs._replace(counts=jnp.where(self._drafting, runs.counts, 0))
+        tokens = chains.tokens(self._longest, len(y)).ravel()
+        chains = chains._replace(starts=jnp.arange(0, len(tokens), self._longest, dtype=jnp.int32))
+        return y.at[tokens].set(self._scan_drafts(index, recurrence.of_tokens(tokens), chains), mode="drop")
 
-    def _scan(self, index: int, recurrence: Recurrence[Any], runs: Runs, *, keep: bool) -> jax.Array:
-        state, y = scan(recurrence, self._cache.states[index], runs, self.target, longest=self._longest, keep=keep)
+    def _scan_drafts(self, index: int, recurrence: Recurrence[Any], runs: Runs) -> jax.Array:
+        self._pending[index] = recurrence, runs
+        return self._scan(index, recurrence, runs, self._longest, keep=False)
+
+    def _scan(
+        self, index: int, recurrence: Recurrence[Any], runs: Runs, longest: int | None, *, keep: bool = True
+    ) -> jax.Array:
+        state, y = scan(recurrence, self._cache.states[index], runs, self.target, longest=longest, keep=keep)
         if self._plan.layout.states[index].shards > 1:
             by_group = jax.P(None, splitting()[0])
             state = state._replace(ssm_state=jax.lax.with_sharding_constraint(state.ssm_state, by_group))

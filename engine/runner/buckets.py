@@ -62,9 +62,10 @@ class Bucket:
             buckets.insert(-1, bucket(StepKind.PREFILL, buckets[-1].tokens, _FEW_SEQS))
         for steps in sorted({1, limits.decode_steps}):
             buckets += [bucket(StepKind.DECODE, size, size, steps) for size in batches]
-        if limits.speculation is not None:
-            sizes = sorted({min(size, limits.speculation.max_seqs) for size in batches})
-            buckets += [bucket(StepKind.VERIFY, size, size, limits.speculation.per_call) for size in sizes]
+        if (rounds := limits.speculation) is not None:
+            buckets += [bucket(StepKind.MIXED, n, rounds.mixed_seqs) for n in limits.prefill_sizes if rounds.mixed_seqs]
+            sizes = sorted({min(size, rounds.max_seqs) for size in batches})
+            buckets += [bucket(StepKind.VERIFY, size, size, rounds.per_call) for size in sizes]
         # No redraw can come between the steps of one call, so such a call has both samplers.
         return [dataclasses.replace(each, temperature_only=True) for each in buckets if each.steps > 1] + buckets
 
@@ -77,7 +78,7 @@ class Bucket:
     def all_holding(batch: Batch, buckets: list["Bucket"]) -> Iterator["Bucket"]:
         """Yields those of `buckets` that can run `batch`."""
         seqs = len(batch.chunks)
-        tokens = sum(chunk.size for chunk in batch.chunks) if batch.kind is StepKind.PREFILL else seqs
+        tokens = sum(chunk.size for chunk in batch.chunks) if batch.kind.takes_prompts else seqs
         # What the other settings ask of a single step is done by its redraw.
         temperature_only = batch.steps == 1 or all(chunk.sequence.temperature_only for chunk in batch.chunks)
         alike = (each for each in buckets if each.kind is batch.kind and each.steps == batch.steps)
@@ -128,8 +129,11 @@ class Bucket:
             return buffer, rare_buffer(self._rare_shapes, used=False)
         seqs = len(batch.chunks)
         sequences, starts, stops = zip(*batch.chunks, strict=True)
-        # A token that the host has not read yet lies past the end of its sequence's list.
-        tokens = [token for seq, start, stop in batch.chunks for token in seq.tokens[start:stop] or [FROM_STATE]]
+        tokens: list[int] = []
+        takes_prompts = self.kind.takes_prompts
+        for sequence, start, stop in batch.chunks:
+            known = sequence.tokens[start:stop]  # A token that the host has not read yet is not there, nor is a draft.
+            tokens += known + [FROM_STATE] * ((stop - start if takes_prompts else 1) - len(known))
         fields.tokens[: len(tokens)] = tokens
         fields.cu_q_lens[1 : seqs + 1] = np.cumsum(np.subtract(stops, starts))
         fields.cu_q_lens[seqs + 1 :] = fields.cu_q_lens[seqs]

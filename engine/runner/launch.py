@@ -7,7 +7,6 @@ import math
 import jax
 import numpy as np
 
-from transom.engine.api.config import StepKind
 from transom.engine.runner.programs import PackedOutput
 from transom.engine.scheduling.batch import Batch
 from transom.engine.scheduling.sequence import Sample
@@ -47,14 +46,14 @@ class Launch:
                 top = np.asarray(self.output.top)[:, :, row] if sequence.targets is None else scores[..., 1:]
                 top_ids, top_bits = top[..., : sequence.num_top]
                 samples = list(map(_with_top, *chosen, top_ids.tolist(), top_bits.view(np.float32).tolist(), versions))
-            if self.batch.kind is StepKind.VERIFY:  # The token is -1 at the depths that a round did not reach.
+            if self.batch.drafting:  # The token is -1 at the depths that a round did not reach.
                 samples = [sample for sample in samples if sample[0] >= 0]
             results.append(samples)
             offset += stop - start
         return results
 
     def drafted(self) -> np.ndarray:
-        """Returns how many tokens were drafted for each row of a VERIFY call."""
+        """Returns how many tokens were drafted for each row of a call that speculates."""
         return np.asarray(self.output.samples)[2].sum(axis=0)
 
 

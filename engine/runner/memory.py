@@ -18,6 +18,7 @@ _LARGE_GPU_BYTES = 48 * 2**30  # Of JAX's memory. With less, the workspace of la
 # a GPU's step and not beside a CPU's.
 _DECODE_STEPS = {"cpu": 1, "gpu": 8}
 _ROUNDS = {"cpu": 1, "gpu": 4}
+_MIXED_SEQS = {"gpu": 16}  # Each of them costs a mixed step the logits of a whole chain.
 _STEPS_BESIDE_DRAFT_LAYERS = 4  # At least. Those layers cost a pass for each call, also while no drafts are made.
 _ENOUGH_SNAPSHOTS = 128  # Of recurrent states, or else two for each slot. The widest beam search needs this many.
 _SNAPSHOT_SHARE = 1 / 4
@@ -49,12 +50,14 @@ def _with_speculation(limits: Limits, drafts: DraftShape | None, platform: str) 
     if tree.nodes > budget:
         raise ValueError(f"{tree.nodes - 1} drafts need max_num_batched_tokens of at least {tree.nodes}, got {budget}")
     per_call = min(_ROUNDS.get(platform, 1), budget // tree.nodes)
+    mixed_seqs = min(_MIXED_SEQS.get(platform, 0), limits.batch_sizes[-1])
     rounds = SpeculationLimits(
         per_call=per_call,
         gain=per_call * tree.longest,
         scratch=tree.nodes - tree.longest,
         max_seqs=min(limits.max_num_seqs, budget // tree.nodes),
         back_off=drafts.back_off,
+        mixed_seqs=mixed_seqs if mixed_seqs > 1 and not tree.branches else 0,
     )
     steps = limits.decode_steps
     if drafts.has_layers:

@@ -29,12 +29,14 @@ from transom.engine.sampling.bans import BanState
 from transom.engine.sampling.logits_processors import LogitsState
 from transom.engine.sampling.sampler import Samples
 from transom.engine.sampling.token_logprobs import tempered_logprobs
+from transom.engine.speculative.mixed import mixed_step
 from transom.engine.speculative.proposer import ANSWER_PIECE, Proposer
 from transom.engine.speculative.state import DraftState, tracked_decode_steps, tracked_prefill
 from transom.engine.speculative.verifier import VerifyOutput, run_rounds
 from transom.kvcache.cache import Cache
 from transom.models.causal_lm import CausalLM, float_logits, model_spec
 from transom.models.layers.lora.bank import Bank, bank_shapes, with_bank, with_entry
+from transom.pallas_kernels.settled import settled
 from transom.pallas_kernels.ssm.recurrence import State
 from transom.pallas_kernels.target import tracing_for
 from transom.pallas_kernels.topk import largest, take
@@ -54,7 +56,7 @@ class Modules(NamedTuple):
 class PackedOutput(NamedTuple):
     """A call's output. Ids and the bits of their log-probabilities share an array, for one transfer."""
 
-    samples: jax.Array  # [2, steps, seqs] int32. A VERIFY call has a third row: see `_rounds_as_steps`.
+    samples: jax.Array  # [2, steps, seqs] int32. A call that drafts has a third row: see `_rounds_as_steps`.
     top: jax.Array  # [2, steps, seqs, MAX_TOP] int32. It is read only if a request wants it.
     # These two do not leave the device.
     hidden: jax.Array | None = None  # [tokens, width], for scoring, unless the call only decodes.
@@ -180,7 +182,9 @@ class Programs:
     def with_companions(self, buckets: list[Bucket]) -> list[ProgramName]:
         """Returns `buckets` and every other program that an engine with those steps may run, in the order to build."""
         scores = dict.fromkeys(Score(each.tokens) for each in buckets if each.kind is StepKind.PREFILL)
-        single_steps = (each for each in buckets if each.steps == 1 and each.kind is not StepKind.VERIFY)
+        single_steps = (
+            each for each in buckets if each.steps == 1 and each.kind in (StepKind.PREFILL, StepKind.DECODE)
+        )
         sizes = dict.fromkeys(each.seqs for each in single_steps)
         redraws = [Redraw(seqs, self.modules.model.vocab_size, plain) for plain in (False, True) for seqs in sizes]
         return [*self._upkeep(), *buckets, *redraws, *scores]
@@ -309,7 +313,8 @@ def _step(
     inputs = bucket.unpack(*packed)
     if bucket.temperature_only:
         inputs = inputs._replace(settings=inputs.settings.temperature_only())
-    return _run_call(modules, cache, state, inputs, blueprint.config, bucket)
+    with settled(weights):
+        return _run_call(modules, cache, state, inputs, blueprint.config, bucket)
 
 
 def _run_call(
@@ -334,7 +339,11 @@ def _run_call(
     if bucket.kind is StepKind.DECODE:
         cache, state, outputs = tracked_decode_steps(*arguments, config=config, count=bucket.steps)
         return cache, state, PackedOutput.of_decode(outputs)
-    cache, state, verified = run_rounds(*arguments, config=config, count=bucket.steps)
+    if bucket.kind is StepKind.MIXED:
+        cache, state, one_round = mixed_step(*arguments, config=config)
+        verified = jax.tree.map(lambda field: field[None], one_round)
+    else:
+        cache, state, verified = run_rounds(*arguments, config=config, count=bucket.steps)
     return cache, state, PackedOutput.of(*_rounds_as_steps(verified))
 
 

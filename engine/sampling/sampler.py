@@ -143,6 +143,8 @@ class _Sampler:
         def adjusted() -> jax.Array:
             return adjust(self.allowed) if adjust else self.allowed
 
+        if self.rough and self.target.platform != "cpu":  # Rough filters cost a GPU less than the conditional does.
+            return self._draw_filtered(adjusted(), uses)
         # The filters take most of the time to compile, so one branch has them, whether or not it needs to adjust.
         branches = [lambda: self.draw_unfiltered(self.allowed), lambda: self._draw_filtered(adjusted(), uses)]
         if adjust is not None and self.target.platform != "cpu":  # A CPU would lose more in compiling than it gains.

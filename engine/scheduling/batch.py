@@ -39,7 +39,7 @@ class Chunk(NamedTuple):
 class Batch(NamedTuple):
     """The work of one call. Its arrays have one row per chunk."""
 
-    kind: StepKind  # Under VERIFY, a chunk is the most that its sequence can gain.
+    kind: StepKind
     chunks: list[Chunk]
     steps: int  # Decode steps or rounds of speculation. A prefill is one step.
     page_tables: list[np.ndarray]  # [chunks, columns in use] for each KV cache group.
@@ -48,3 +48,4 @@ class Batch(NamedTuple):
     state_copies: list[tuple[int, int]]  # The same for rows of recurrent states, one after another.
     starting: list[Sequence]  # The sequences that are new in their slots.
     redrawn: list[int]  # The rows whose samples are drawn again, once the host has read the tokens before them.
+    drafting: list[int]  # The rows that speculate. Such a chunk is the most that its sequence can gain.

@@ -6,10 +6,11 @@ It decides from integers alone what each call computes. It sees no text, and nev
 import heapq
 import itertools
 from collections import abc
-from typing import Any
+from typing import Any, NamedTuple
 
 from transom.engine.api.config import Limits, StepKind
 from transom.engine.api.outputs import FinishReason
+from transom.engine.scheduling import drafting
 from transom.engine.scheduling.admission import Admission
 from transom.engine.scheduling.answer_lengths import AnswerLengths
 from transom.engine.scheduling.batch import Batch, Chunk
@@ -28,6 +29,15 @@ _PASSING_DEPTH = 512
 _PASSING_SHARE = 1 / 8  # Of the KV cache's tokens, for the sequences that have passed it.
 
 
+class _Call(NamedTuple):
+    """What the next call would compute, before it has its pages."""
+
+    chunks: list[Chunk]
+    steps: int = 1
+    speculates: StepKind | None = None  # Its kind, if it does.
+    scratch: int = 0  # The last places of each chunk, which hold a tree's other branches during this call only.
+
+
 class Scheduler:
     """Serves sequences by priority and then in the order of their arrival, under a budget of tokens for each step.
 
@@ -43,7 +53,7 @@ class Scheduler:
         self.recomputed_tokens = 0
         self._answer_lengths = AnswerLengths()
         self._arrivals = itertools.count()
-        self.speculation = SpeculationPolicy(limits.speculation) if limits.speculation else None
+        self.speculation = SpeculationPolicy(limits.speculation, limits.batch_sizes) if limits.speculation else None
         self.reset()
 
     def reset(self) -> None:
@@ -114,12 +124,11 @@ class Scheduler:
         if not chunks:
             return None
         one_step = any(chunk.sequence.needs_redraw for chunk in chunks)
-        wanted, steps = (chunks, 1) if one_step else self._multi_step(chunks)
+        call = _Call(chunks) if one_step else self._multi_step(chunks)
         policy = self.speculation
-        if policy and not one_step and (speculated := self._speculate(policy, chunks, steps)):
-            batch = self._reserve(speculated, policy.limits.per_call, StepKind.VERIFY, policy.limits.scratch)
-        else:
-            batch = self._reserve(wanted, steps)
+        if policy and not one_step:
+            call = self._speculate(policy, chunks, call.steps) or call
+        batch = self._reserve(call)
         if batch is None:
             return None
         if policy and not self._unread:
@@ -132,14 +141,14 @@ class Scheduler:
         self._unread -= 1
         self._admission.advance(sum(map(len, samples)) / len(samples) if batch.kind is StepKind.VERIFY else batch.steps)
         advanced = []
-        redrawn = set(batch.redrawn)
+        redrawn, drafted = set(batch.redrawn), set(batch.drafting)
         restarted, self._restarted = self._restarted, set()
         for row, (chunk, sampled) in enumerate(zip(batch.chunks, samples, strict=True)):
             sequence = chunk.sequence
             if sequence.finish_reason is not None or sequence in restarted:  # Since this call was launched.
                 continue
             start = sequence.committed
-            rejected = chunk.size - len(sampled) if batch.kind is StepKind.VERIFY else 0
+            rejected = chunk.size - len(sampled) if row in drafted else 0
             goes_on = sequence.record(start + chunk.size - rejected, sampled, redrawn=row in redrawn)
             self.kv_manager.commit(sequence.slot, sequence.committed - start)
             if start < sequence.computed:
@@ -172,11 +181,9 @@ class Scheduler:
             chunks += self._admit(budget, self._spare_pages(chunks))
         return trimmed(chunks, self._limits)
 
-    def _reserve(self, wanted: list[Chunk], steps: int, kind: StepKind | None = None, scratch: int = 0) -> Batch | None:
-        """Returns a batch of the chunks that get their pages, and preempts a sequence if some do not.
-
-        The last `scratch` places of each chunk hold a tree's other branches, and are needed during this call only.
-        """
+    def _reserve(self, call: _Call) -> Batch | None:
+        """Returns a batch of the chunks that get their pages, and preempts a sequence if some do not."""
+        wanted, steps, kind, scratch = call
         chunks, copies = self.kv_manager.reserve(wanted)
         self.peak_pages = max(self.peak_pages, self.kv_manager.pages_in_use)
         self._starved = len(chunks) < len(wanted)
@@ -186,6 +193,7 @@ class Scheduler:
         if not chunks:
             return None
         starting = [sequence for sequence, _, _ in chunks if not sequence.started]
+        drafts = [row for row, chunk in enumerate(chunks) if drafting.can_draft(chunk)] if kind else []
         tables, kv_lens = self.kv_manager.rows([chunk.sequence.slot for chunk in chunks])
         if scratch:
             chunks = [Chunk(sequence, start, stop - scratch) for sequence, start, stop in chunks]
@@ -200,7 +208,7 @@ class Scheduler:
         if kind is None:
             kind = StepKind.DECODE if all(chunk.decodes for chunk in chunks) else StepKind.PREFILL
         redrawn = [row for row, chunk in enumerate(chunks) if self._is_redrawn(chunk)] if steps == 1 else []
-        return Batch(kind, chunks, steps, tables, kv_lens - scratch, copies, state_copies, starting, redrawn)
+        return Batch(kind, chunks, steps, tables, kv_lens - scratch, copies, state_copies, starting, redrawn, drafts)
 
     def _is_redrawn(self, chunk: Chunk) -> bool:
         """Returns whether a chunk of a single step gets a sample, and needs more for it than the step's sampler."""
@@ -266,28 +274,31 @@ class Scheduler:
                 room -= length
                 yield sequence
 
-    def _multi_step(self, chunks: list[Chunk]) -> tuple[list[Chunk], int]:
-        """Lengthens the chunks to several decode steps if that is worth it. Returns them and the number of steps."""
+    def _multi_step(self, chunks: list[Chunk]) -> _Call:
+        """Returns a call of several decode steps if that is worth it, and otherwise of one."""
         steps = self._limits.decode_steps
         crowded = len(chunks) >= _CROWD and not self._free_slots
         if steps == 1 or (self._waiting and not crowded) or not all(chunk.decodes for chunk in chunks):
-            return chunks, 1
+            return _Call(chunks)
         longer = [Chunk(sequence, start, min(start + steps, sequence.max_len - 1)) for sequence, start, _ in chunks]
         if 2 * max(chunk.size for chunk in longer) <= steps or self._spare_pages(longer) < 0:
-            return chunks, 1
-        return longer, steps
+            return _Call(chunks)
+        return _Call(longer, steps)
 
-    def _speculate(self, policy: SpeculationPolicy, chunks: list[Chunk], decode_steps: int) -> list[Chunk] | None:
-        """Returns the chunks of a call that speculates, if all of `chunks` decode, there is room, and drafting pays."""
-        rounds = policy.limits
-        if len(chunks) > rounds.max_seqs or not all(chunk.decodes and chunk.sequence.started for chunk in chunks):
+    def _speculate(self, policy: SpeculationPolicy, chunks: list[Chunk], decode_steps: int) -> _Call | None:
+        """Returns a call that speculates, if some of `chunks` can, there is room, and drafting pays."""
+        rounds, limits = policy.limits, self._limits
+        rows = [row for row, chunk in enumerate(chunks) if drafting.can_draft(chunk)]
+        if not rows:
             return None
-        if rounds.back_off and all(sequence.max_len - 1 - start < rounds.per_call for sequence, start, _ in chunks):
-            return None  # Decode steps end them sooner than one call's rounds take.
-        longer = [Chunk(sequence, start, start + rounds.gain + rounds.scratch) for sequence, start, _ in chunks]
-        if max(chunk.stop for chunk in longer) > self._limits.max_model_len or self._spare_pages(longer) < 0:
+        is_mixed = len(rows) < len(chunks)
+        longer = drafting.for_mixed_step(chunks, rounds, limits) if is_mixed else drafting.for_rounds(chunks, rounds)
+        if not longer or max(chunk.stop for chunk in longer) > limits.max_model_len or self._spare_pages(longer) < 0:
             return None
-        return longer if policy.wants_drafts(len(chunks), decode_steps) else None
+        if is_mixed:
+            return _Call(longer, 1, StepKind.MIXED) if policy.drafts_pay(len(rows)) else None
+        wanted = policy.wants_drafts(len(rows), decode_steps)
+        return _Call(longer, rounds.per_call, StepKind.VERIFY, rounds.scratch) if wanted else None
 
     def _keep_last_state(self, sequence: Sequence) -> None:
         """Saves the recurrent states at the end of an answer, from which a beam or a next turn may continue."""

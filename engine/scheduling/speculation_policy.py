@@ -1,5 +1,6 @@
 """Adaptive speculation: decides whether drafting pays, from how long calls take and how many drafts are accepted."""
 
+import bisect
 import collections
 import statistics
 import time
@@ -26,12 +27,16 @@ class SpeculationPolicy:
     can differ between runs, above all in 16 bits.
     """
 
-    def __init__(self, limits: SpeculationLimits, clock: Callable[[], float] = time.perf_counter) -> None:
+    def __init__(
+        self, limits: SpeculationLimits, batch_sizes: Sequence[int], clock: Callable[[], float] = time.perf_counter
+    ) -> None:
         self.limits = limits
+        self._batch_sizes = batch_sizes
         self.rounds = self.drafted = self.accepted = 0  # A round counts once for each of its sequences.
         self._clock = clock
         self._began = 0.0  # When the device could begin the oldest unread call.
         self._gains: dict[int, float] = {}  # Tokens that a sequence has lately gained in a round, by padded batch size.
+        self._paying: dict[int, bool] = {}  # Whether drafting was the faster, when that was last judged for each size.
         self._credit = 0.0  # Seconds that a trial of the slower kind may lose.
         self._seconds: dict[tuple[int, int, bool], collections.deque[float]] = {}
 
@@ -45,13 +50,18 @@ class SpeculationPolicy:
             return True
         if len(decoding) < _TIMINGS:
             return False
-        tokens = self._gains.get(_size_class(num_seqs), 1) * self.limits.per_call
+        tokens = self._gains.get(self._size_class(num_seqs), 1) * self.limits.per_call
         saving = statistics.median(decoding) / decode_steps - statistics.median(drafting) / tokens  # For each token.
+        self._paying[self._size_class(num_seqs)] = saving > 0
         trial_price = saving * decode_steps * _DECODE_TRIAL_PRICE if saving > 0 else -saving * tokens
         if self._credit < trial_price:
             return saving > 0
         self._credit = 0
         return saving <= 0
+
+    def drafts_pay(self, num_seqs: int) -> bool:
+        """Returns whether rounds have been paying for so many sequences. Unlike `wants_drafts`, it starts no trial."""
+        return not self.limits.back_off or self._paying.get(self._size_class(num_seqs), False)
 
     def start_clock(self) -> None:
         """Notes that an idle device is about to get a call. Any other call begins when the one before it is read."""
@@ -65,32 +75,31 @@ class SpeculationPolicy:
         `drafted` reads each row's number of drafts, and `atypical` says that the call was held up by the compiler.
         """
         now = self._clock()
-        if not (atypical or batch.starting or batch.redrawn) and batch.kind is not StepKind.PREFILL:
+        if not (atypical or batch.starting or batch.redrawn) and not batch.kind.takes_prompts:
             self.record_time(batch, now - self._began)
         self._began = now
-        if batch.kind is StepKind.VERIFY:
-            rows = [row for row, chunk in enumerate(batch.chunks) if chunk.sequence.finish_reason is None]
-            self.record_rounds(len(batch.chunks), [len(samples[row]) for row in rows], drafted()[rows].tolist())
+        if rows := [row for row in batch.drafting if batch.chunks[row].sequence.finish_reason is None]:
+            gained = [len(samples[row]) for row in rows]
+            self.record_rounds(len(batch.drafting), batch.steps, gained, drafted()[rows].tolist())
 
     def record_time(self, batch: Batch, seconds: float) -> None:
         """Records the time of a call in which every sequence decoded, and nothing was compiled."""
         self._timings(len(batch.chunks), batch.steps, drafts=batch.kind is StepKind.VERIFY).append(seconds)
         self._credit += _TRIAL_SHARE * seconds
 
-    def record_rounds(self, num_seqs: int, gained: Sequence[int], drafted: Sequence[int]) -> None:
-        """Records each sequence's new tokens and drafts, over the rounds of one call for `num_seqs` sequences."""
-        if rounds := len(gained) * self.limits.per_call:
-            self.rounds += rounds
-            self.drafted += sum(drafted)
-            self.accepted += sum(gained) - rounds
-            size, gain = _size_class(num_seqs), sum(gained) / rounds
-            self._gains[size] = gain + (self._gains.get(size, gain) - gain) * _DECAY**rounds
+    def record_rounds(self, num_seqs: int, per_call: int, gained: Sequence[int], drafted: Sequence[int]) -> None:
+        """Records some sequences' new tokens and drafts, over the rounds of one call for `num_seqs` sequences."""
+        rounds = len(gained) * per_call
+        self.rounds += rounds
+        self.drafted += sum(drafted)
+        self.accepted += sum(gained) - rounds
+        size, gain = self._size_class(num_seqs), sum(gained) / rounds
+        self._gains[size] = gain + (self._gains.get(size, gain) - gain) * _DECAY**rounds
 
     def _timings(self, num_seqs: int, steps: int, *, drafts: bool) -> collections.deque[float]:
-        key = _size_class(num_seqs), steps, drafts
+        key = self._size_class(num_seqs), steps, drafts
         return self._seconds.setdefault(key, collections.deque(maxlen=_TIMINGS))
 
-
-def _size_class(num_seqs: int) -> int:
-    """Returns the same number for batches that are padded to the same power of two."""
-    return (num_seqs - 1).bit_length()
+    def _size_class(self, num_seqs: int) -> int:
+        """Returns the same number for batches that are padded to the same size."""
+        return bisect.bisect_left(self._batch_sizes, num_seqs)

@@ -14,6 +14,7 @@ from transom.engine.speculative.proposer import Proposer, proposer_spec
 from transom.kvcache.cache import Cache
 from transom.models import CausalLM
 from transom.pallas_kernels.ragged import token_positions
+from transom.pallas_kernels.topk import take
 
 Arrays = TypeVar("Arrays")
 
@@ -73,7 +74,7 @@ def resolve_unread(state: DecodeState, inputs: StepInput, kind: StepKind) -> tup
     """
     counts = jnp.diff(inputs.cu_q_lens)
     nowhere = len(inputs.tokens)  # Writes to this index are dropped.
-    starts = inputs.cu_q_lens[:-1] if kind is StepKind.PREFILL else jnp.arange(len(counts))
+    starts = inputs.cu_q_lens[:-1] if kind.takes_prompts else jnp.arange(len(counts))
     first = jnp.where(counts > 0, starts, nowhere)
     unread = inputs.tokens.at[first].get(mode="fill", fill_value=0) == FROM_STATE
     cached = jnp.where(unread, state.drafts.lengths[inputs.slots], inputs.lengths - counts)
@@ -87,13 +88,27 @@ def tracked_prefill(
     """Runs a prefill step without drafts, and then the proposer over its tokens."""
     inputs, _ = resolve_unread(state, inputs, StepKind.PREFILL)
     cache, state, output = step(model, cache, state, inputs, config=config, kind=StepKind.PREFILL)
-    sampled = output.samples.tokens
-    kept = inputs.following == FROM_STATE
+    sampled, gained = output.samples.tokens[:, None], (inputs.following == FROM_STATE).astype(jnp.int32)
+    return *observe_prefill(model, proposer, cache, state, inputs, sampled, gained, output.features, config), output
+
+
+def observe_prefill(
+    model: CausalLM,
+    proposer: Proposer,
+    cache: Cache,
+    state: DecodeState,
+    inputs: StepInput,
+    sampled: jax.Array,
+    gained: jax.Array,
+    features: jax.Array | None,
+    config: StepConfig,
+) -> tuple[Cache, DecodeState]:
+    """Runs the proposer over the tokens of `inputs`. Each sequence has `gained` the first of its row of `sampled`."""
     last = jnp.where(inputs.lengths > 0, inputs.cu_q_lens[1:] - 1, len(inputs.tokens))
-    following = jnp.roll(inputs.tokens, -1).at[last].set(jnp.where(kept, sampled, inputs.following), mode="drop")
-    cache, state = _observe(model, proposer, cache, state, inputs, following, output.features, config, None)
-    drafts = state.drafts._appended(inputs.slots, sampled[:, None], kept.astype(jnp.int32))
-    return cache, state._replace(drafts=drafts), output
+    after_last = jnp.where(gained > 0, take(sampled, gained - 1), inputs.following)
+    following = jnp.roll(inputs.tokens, -1).at[last].set(after_last, mode="drop")
+    cache, state = _observe(model, proposer, cache, state, inputs, following, features, config, None)
+    return cache, state._replace(drafts=state.drafts._appended(inputs.slots, sampled, gained))
 
 
 def tracked_decode_steps(

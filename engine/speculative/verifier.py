@@ -52,7 +52,7 @@ def run_round(
         extended = inputs.ending_at(jnp.where(live, cached + counts, 0))
         return extended._replace(tokens=roots, cu_q_lens=cumulative_lengths(counts))
 
-    drafts = _propose(model, proposer, cache, state, feeding(1), config)
+    drafts = propose(model, proposer, cache, state, feeding(1), config)
     sink_tokens = max(group.sink_tokens for group in config.layout.groups)
     if tree.branches and sink_tokens:  # Attention knows sink tokens by their index, which in a tree is not the depth.
         drafts = jnp.where(cached[:, None] < sink_tokens, -1, drafts)
@@ -60,18 +60,17 @@ def run_round(
     # A missing draft is fed as the root, which the model takes anyway, since a value that is not finite would spread.
     fed = jnp.where(tokens < 0, roots[:, None], tokens)
     states, context = _run_model(model, cache, fed, feeding(tree.nodes), tree, config)
-    drawn = _sample_nodes(float_logits(model, states[-1]), tokens, state, feeding(1), tree, config)
+    drawn = sample_nodes(float_logits(model, states[-1]), tokens, state, feeding(1), tree, config)
 
     with jax.named_scope("accept"):
         path, counts = tree.accept(tokens, drawn.tokens)
         accepted = feeding(counts)
         samples = Samples._make(take(field, path) for field in drawn)
         counts = jnp.diff(accepted.cu_q_lens)  # Now 0 for padding.
-        halts, before_halt = state.halts.after(inputs.slots, samples.tokens, counts) if state.halts else (None, counts)
+        state, before_halt = with_answers(state, inputs.slots, samples.tokens, counts)
         context.keep(before_halt)
         if tree.branches:
             _compact(cache, config.attention.places, feeding(1), path, counts)
-        state = _advance(state, inputs.slots, samples.tokens, counts)._replace(halts=halts)
     features = tapped_features(states, config)
     features = None if features is None else take(features.reshape(*tokens.shape, -1), path)
     cache, state = observe_answers(model, proposer, cache, state, accepted, samples.tokens, features, config)
@@ -103,7 +102,7 @@ def run_rounds(
 
 
 @scoped("draft")
-def _propose(
+def propose(
     model: CausalLM, proposer: Proposer, cache: Cache, state: DecodeState, root: StepInput, config: StepConfig
 ) -> jax.Array:
     """Returns the proposer's drafts, checked, with -1 in place of any id outside the vocabulary."""
@@ -149,7 +148,7 @@ def _run_model(
 
 
 @scoped("sample")
-def _sample_nodes(
+def sample_nodes(
     logits: jax.Array, tokens: jax.Array, state: DecodeState, root: StepInput, tree: Tree, config: StepConfig
 ) -> Samples:
     """Returns what plain decoding would draw after each node, with the same random numbers, as `[seqs, nodes, ...]`."""
@@ -166,14 +165,22 @@ def _sample_nodes(
     return Samples._make(field.reshape(*tokens.shape, *field.shape[1:]) for field in samples)
 
 
-def _advance(state: DecodeState, slots: jax.Array, tokens: jax.Array, counts: jax.Array) -> DecodeState:
-    """Returns the decode state once each sequence has gained the first `counts` of its row of `tokens`."""
+def with_answers(
+    state: DecodeState, slots: jax.Array, tokens: jax.Array, counts: jax.Array
+) -> tuple[DecodeState, jax.Array]:
+    """Returns the decode state once each sequence has gained the first `counts` of its row of `tokens`.
+
+    The second result is how many of those were drawn before the sequence halted.
+    """
+    halts, before_halt = state.halts.after(slots, tokens, counts) if state.halts else (None, counts)
     gained = jnp.arange(tokens.shape[1])[None] < counts[:, None]
-    return state._replace(
+    state = state._replace(
         last_tokens=state.last_tokens.at[slots].set(take(tokens, counts - 1), mode="drop"),
         logits_state=state.logits_state and state.logits_state.after(slots[:, None], tokens, gained),
         bans=state.bans and state.bans.after(slots, tokens, counts),
+        halts=halts,
     )
+    return state, before_halt
 
 
 def _compact(cache: Cache, places: tuple[Place, ...], root: StepInput, path: jax.Array, counts: jax.Array) -> None:

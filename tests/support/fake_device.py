@@ -67,19 +67,22 @@ class FakeRunner:
             start, stop = step.cu_q_lens[row : row + 2]
             tokens = step.tokens[start:stop].tolist()
             length = step.lengths[row] - (stop - start)
-            if step.tokens[row if bucket.kind is not StepKind.PREFILL else start] == FROM_STATE:
+            first = int(step.tokens[start if bucket.kind.takes_prompts else row])
+            if first == FROM_STATE:
                 length = self.cached[slot]
-            if bucket.kind is not StepKind.PREFILL:
-                count = self.gain(step, row, length) if bucket.kind is StepKind.VERIFY else stop - start
-                tokens = [int(step.tokens[row])] + [FROM_STATE] * (count - 1)
+            drafts = bucket.kind is StepKind.VERIFY or (bucket.kind is StepKind.MIXED and FROM_STATE in tokens[1:])
+            answers = drafts or bucket.kind is StepKind.DECODE
+            if answers:
+                count = self.gain(step, row, length, bucket.steps) if drafts else stop - start
+                tokens = [first] + [FROM_STATE] * (count - 1)
             fed = []
             for i, token in enumerate(tokens):
                 fed.append(self.feed(step, row, slot, token, length + i))
                 ends_prompt = i + 1 == len(tokens) and step.following[row] == FROM_STATE
-                is_kept = ends_prompt or bucket.kind is not StepKind.PREFILL
+                is_kept = ends_prompt or answers
                 self.halted[slot] |= is_kept and fed[-1][0] in self.stop_ids[slot]
             samples = [(*sample, self.weight_version) for sample in fed]
-            results.append(samples if bucket.kind is not StepKind.PREFILL else samples[-1:])
+            results.append(samples if answers else samples[-1:])
             self.cached[slot] = length + len(tokens)
         drafted = np.zeros(len(results), int)
         return types.SimpleNamespace(
@@ -89,12 +92,13 @@ class FakeRunner:
     def redraw(self, launch, masks):
         return launch
 
-    def gain(self, step, row, length):
+    def gain(self, step, row, length, count):
         """Rounds of speculation leave junk in every place that they may use, and gain any number of tokens."""
         rounds = self.limits.speculation
-        for position in range(length, length + rounds.gain + rounds.scratch):
+        most = rounds.gain // rounds.per_call * count
+        for position in range(length, length + most + rounds.scratch):
             self.pool.flat[[each[-1] for each in self.places(step, row, position)]] = -2
-        return self.rng.integers(rounds.per_call, rounds.gain + 1)
+        return self.rng.integers(count, most + 1)
 
     def places(self, step, row, position):
         """Returns, for each group, the places in the KV cache that a query sees, and then that of its own key."""
@@ -171,7 +175,7 @@ class FakeEngine:
             max_num_batched_tokens=chunk,
             num_pages=pages,
             decode_steps=steps,
-            speculation=rounds and SpeculationLimits(*rounds, back_off=back_off),
+            speculation=rounds and SpeculationLimits(*rounds, back_off, mixed_seqs=0 if rounds[2] else slots),
             num_snapshots=snapshots,
         )
         self.scheduler = Scheduler(self.layout, self.limits, host_device())

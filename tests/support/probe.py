@@ -186,6 +186,11 @@ def steps_per_call(*, decode=None, rounds=None):
         yield
 
 
+def mixed_steps():
+    """Lets engines that are made in the block draft in steps that also prefill, as they do on a GPU."""
+    return mock.patch.dict(memory._MIXED_SEQS, cpu=memory._MIXED_SEQS["gpu"])
+
+
 def admitting_whatever_fits_now():
     """Makes engines leave no room for answers to grow, so that they preempt. Use it in `with`, or as a decorator."""
     return mock.patch.object(Admission, "_book", mock.Mock(return_value=True))  # Given, it is no argument of a test.

@@ -23,14 +23,14 @@ def speed(policy, *, seqs, round_cost, gain, tokens=2000):
             cost,
         )
         if drafts:
-            policy.record_rounds(seqs, [new] * seqs, [8] * seqs)
+            policy.record_rounds(seqs, 2, [new] * seqs, [8] * seqs)
         made, seconds = made + new, seconds + cost
     return made / seconds
 
 
 @pytest.fixture
 def policy():
-    return SpeculationPolicy(SpeculationLimits(2, 10, 0, 256, back_off=True))
+    return SpeculationPolicy(SpeculationLimits(2, 10, 0, 256, back_off=True), [1, 64, 128, 256])
 
 
 @pytest.mark.parametrize(("seqs", "round_cost", "gain"), [(1, 1.35, 1), (64, 2, 1), (64, 3, 2), (1, 4, 3)])
@@ -56,11 +56,18 @@ def test_each_batch_size_has_a_gain_of_its_own(policy):
     assert speed(policy, seqs=1, round_cost=1.2, gain=3, tokens=60) > 1.8
 
 
+def test_steps_with_prompts_draft_only_where_rounds_have_paid(policy):
+    assert not policy.drafts_pay(1)
+    speed(policy, seqs=1, round_cost=1.2, gain=3)
+    speed(policy, seqs=64, round_cost=1.2, gain=1)
+    assert [policy.drafts_pay(seqs) for seqs in (1, 40, 200)] == [True, False, False]
+
+
 @pytest.mark.parametrize(("round_cost", "low", "high"), [(1.1, 0.9, 1), (9, 0, 0.1)])
 def test_the_loop_charges_each_call_its_own_time(round_cost, low, high):
     engine, clock = FakeEngine((5,), max_len=900, rounds=(1, 4, 0, 4)), [0]
     engine.scheduler.speculation = SpeculationPolicy(
-        engine.limits.speculation._replace(back_off=True), lambda: clock[0]
+        engine.limits.speculation._replace(back_off=True), engine.limits.batch_sizes, lambda: clock[0]
     )
     launch = engine.runner.launch
 

@@ -34,7 +34,7 @@ def plainly(tiny, prompts, settings, **options):
 
 
 @SHAPES
-@pytest.mark.parametrize("right", [0, 1, 3, 4])
+@pytest.mark.parametrize("right", [0, *(pytest.param(count, marks=pytest.mark.slow) for count in (1, 4)), 3])
 def test_scripted_drafts_change_nothing_and_leave_the_window_its_few_pages(gemma, parents, right):
     prompts, greedy = random_prompts(5), params(201, temperature=0)
     expected = plainly(gemma, prompts, greedy)
