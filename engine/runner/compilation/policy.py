@@ -34,16 +34,25 @@ def compiles_in_background(devices: Devices) -> bool:
 
 
 def compiler_options(blueprint: Blueprint, name: ProgramName) -> dict[str, Any]:
-    """Returns XLA's options for a program. One whose matmuls are all large and plain leaves them to cuBLAS.
+    """Returns XLA's options for a program."""
+    if blueprint.config.target.platform != "gpu":
+        return {}
+    # XLA counts the donated KV cache twice, takes a full card to be overfull, and would compute small things again.
+    options: dict[str, Any] = {"xla_disable_hlo_passes": "rematerialization"}
+    return options | ({"xla_gpu_enable_triton_gemm": False} if _leaves_to_cublas(blueprint, name) else {})
 
-    XLA would otherwise compile and time dozens of Triton kernels for each. Those pay where they fuse a slice or a
+
+def _leaves_to_cublas(blueprint: Blueprint, name: ProgramName) -> bool:
+    """Returns whether a program's matmuls are all large and plain, so that tuning them would gain nothing.
+
+    XLA would compile and time dozens of Triton kernels for each. Those pay where they fuse a slice or a
     dequantisation, as in the XLA forms of attention, experts and scans. Batch invariance needs one choice throughout.
     """
     plan = blueprint.config.attention
     is_large = isinstance(name, Bucket | Score) and name.tokens >= _CUBLAS_TOKENS
     fuses = any(each.backend == "xla" and each.operation in ("attention", "moe", "scan") for each in plan.kernels)
     fuses |= any(dtype == FP8 for _, dtype in blueprint.leaves)
-    return {"xla_gpu_enable_triton_gemm": False} if is_large and not (fuses or plan.target.batch_invariant) else {}
+    return is_large and not (fuses or plan.target.batch_invariant)
 
 
 def background_compilations(programs: Programs, reserved_bytes: int = 0) -> int:

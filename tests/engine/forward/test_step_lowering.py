@@ -16,6 +16,7 @@ from transom import LLM
 from transom.engine.api.config import AttentionOptions, StepKind
 from transom.engine.build import plan_step
 from transom.engine.runner.compilation.policy import compiler_options
+from transom.models.layers.linear import Linear
 from transom.pallas_kernels.target import has_mosaic
 
 HOPPER = types.SimpleNamespace(compute_capability="9.0", device_kind="H100", core_count=132, platform="gpu")
@@ -223,6 +224,33 @@ def test_speculation_uses_the_mosaic_kernels(calls, kind, drafts, layers, tmp_pa
     assert found == [layers, layers, 0, 0]
 
 
+@pytest.mark.parametrize("computed", [False, True])
+def test_a_kernel_fetches_early_only_weights_that_its_step_does_not_compute(calls, monkeypatch, computed):
+    from transom.pallas_kernels.linear.sm90 import launch
+
+    operands, project, early = Linear.operands, launch.mosaic_projection, []
+    if computed:
+        monkeypatch.setattr(Linear, "operands", lambda *given: (each := operands(*given))._replace(weight=-each.weight))
+    monkeypatch.setattr(
+        launch, "mosaic_projection", lambda x, plan: early.append(plan.starts_early) or project(x, plan)
+    )
+    calls({"model_type": "llama"}, kind=StepKind.DECODE, steps=2, tokens=1, seqs=1)
+    assert early == [not computed] * 12
+
+
+def test_a_mixed_step_runs_the_model_once_and_the_head_for_each_draft(calls, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(SIZES | {"num_hidden_layers": 1}))
+    proposer = transom.Eagle3(tmp_path, load_format="dummy")
+    shape = {"kind": StepKind.MIXED, "tokens": 512, "seqs": 4}
+    assert calls({"model_type": "gemma3_text"}, speculative=proposer, **shape) == [7, 7, 0, 0]
+
+
+@pytest.mark.parametrize(("tokens", "fused"), [(512, 3), (256, 0)])
+def test_a_gated_layer_is_one_kernel_where_it_fills_the_gpu(calls, tokens, fused):
+    fields = {"model_type": "llama", "intermediate_size": 4096}
+    assert calls(fields, kernels=["mosaic_gated_matmul"], kind=StepKind.PREFILL, tokens=tokens) == [fused]
+
+
 @pytest.mark.parametrize(
     ("quantization", "attention", "leaves_to_cublas"),
     [
@@ -240,4 +268,5 @@ def test_only_large_plain_matmuls_go_untuned(tmp_path, quantization, attention, 
     )
     step = plan_step(*probe.runner.modules[:2], HOPPER, AttentionOptions(**attention))
     blueprint = dataclasses.replace(probe.compiler.programs.blueprint, config=step)
-    assert [each.tokens for each in probe.buckets if compiler_options(blueprint, each)] == leaves_to_cublas
+    untuned = [each for each in probe.buckets if "xla_gpu_enable_triton_gemm" in compiler_options(blueprint, each)]
+    assert [each.tokens for each in untuned] == leaves_to_cublas
