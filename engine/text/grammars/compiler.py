@@ -29,6 +29,9 @@ threading.stack_size({_TRIAL_STACK_BYTES})
 threading.Thread(target=llguidance.LLMatcher.validate_grammar, args=[sys.stdin.read()]).start()
 """
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
+# Sets of tokens that llguidance allows at once, without looking at each. Its own are for 10 and 30 characters, which
+# leaves much of the vocabulary to search near the end of a string with a `maxLength`.
+_SLICES = [*llguidance.LLTokenizer.general_slices(), *(rf'[^"\\\x00-\x1F\x7F]{{1,{most}}}' for most in (4, 7, 16))]
 _CACHED_GRAMMARS = 64
 _QUICK_SECONDS = 0.02
 _LONGEST_REASON = 300
@@ -58,7 +61,8 @@ class _Vocabulary:
         with self._lock:
             if self._index is None:
                 try:
-                    self._index = llguidance.LLTokenizer(self._tokenizer.to_json(), self._size, self._eos_ids)
+                    source = self._tokenizer.to_json()
+                    self._index = llguidance.LLTokenizer(source, self._size, self._eos_ids, slices=_SLICES)
                 except ValueError as error:
                     raise ValueError(f"answers cannot be constrained with this tokenizer: {error}") from None
             return self._index
