@@ -24,7 +24,7 @@ class Race(NamedTuple):
     """A model, and what it is timed on.
 
     Without `kv_gib`, each engine has its defaults and the card to itself. With it, both get that much KV cache and 256
-    sequences, and they start side by side, with `jax_share` of an 80 GB card for Transom.
+    sequences. With `jax_share`, which is Transom's share of an 80 GB card, they also start side by side.
     """
 
     config: dict[str, Any]
@@ -88,8 +88,10 @@ RACES = {
         config_of("qwen3-30b-a3b") | {"num_hidden_layers": 12}, _MOE_WORKLOADS, kv_gib=4, jax_share=0.33
     ),
     "qwen3-30b-a3b": Race(config_of("qwen3-30b-a3b"), _MOE_WORKLOADS),
-    "qwen3.5-9b": Race(config_of("qwen3.5-9b"), _HYBRID_WORKLOADS),
-    "qwen3.5-35b-a3b-20-layers": Race(config_of("qwen3.5-35b-a3b") | {"num_hidden_layers": 20}, _HYBRID_WORKLOADS),
+    "qwen3.5-9b": Race(config_of("qwen3.5-9b"), _HYBRID_WORKLOADS, kv_gib=20),
+    "qwen3.5-35b-a3b-12-layers": Race(
+        config_of("qwen3.5-35b-a3b") | {"num_hidden_layers": 12}, _HYBRID_WORKLOADS, kv_gib=8, jax_share=0.46
+    ),
     "gpt-oss-20b": Race(config_of("gpt-oss-20b"), _MOE_WORKLOADS),
 }
 # Small enough for a CPU, to try the script itself.
@@ -239,7 +241,7 @@ def main() -> None:
     engines = args.engines or available(args.vllm_path)
     failed = []
     for model in models:
-        for group in [engines] if race_of(model).kv_gib else [[engine] for engine in engines]:
+        for group in [engines] if race_of(model).jax_share else [[engine] for engine in engines]:
             failed += run_race(model, group, args)
     results = read_results(args.results)
     print_table(results)

@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from shapes import as_published
+
 # vLLM stays on loopback and sends no usage statistics.
 _LOCAL = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 _LOCAL |= {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1"}
@@ -35,7 +37,8 @@ class Contender:
         self._folder = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "transom-shapes")
         self._folder /= f"{type(self).__name__}-{config['model_type']}-{config['hidden_size']}"
         self._folder.mkdir(parents=True, exist_ok=True)
-        (self._folder / "config.json").write_text(json.dumps(config | {"dtype": "bfloat16", "eos_token_id": 2}))
+        self._config = as_published(config | {"dtype": "bfloat16", "eos_token_id": 2})
+        (self._folder / "config.json").write_text(json.dumps(self._config))
         self.vocab_size = config["vocab_size"]
         self.llm = self._start(str(self._folder), options | {"load_format": "dummy"})
 
@@ -120,11 +123,14 @@ class Vllm(Contender):
         import vllm
 
         # With a size for the KV cache, the utilisation only says how much of the card must be free at the start.
-        beside_others = {"gpu_memory_utilization": 0.02} if "kv_cache_memory_bytes" in options else {}
+        if "kv_cache_memory_bytes" in options:
+            options["gpu_memory_utilization"] = 0.02
+        if "text_config" in self._config:
+            options["language_model_only"] = True
+            if not importlib.util.find_spec("flashinfer"):  # On Hopper, it would prefill delta nets with that.
+                options["gdn_prefill_backend"] = "triton"
         self._loras: dict[str | None, Any] = {None: None}
-        return vllm.LLM(
-            folder, skip_tokenizer_init=True, enable_lora="max_loras" in options, **options, **beside_others
-        )
+        return vllm.LLM(folder, skip_tokenizer_init=True, enable_lora="max_loras" in options, **options)
 
     def load_lora(self, name: str, folder: Path) -> None:
         from vllm.lora.request import LoRARequest

@@ -64,3 +64,16 @@ LLAMA_SHAPES = [name for name, config in SHAPES.items() if config["model_type"] 
 
 def config_of(shape: str) -> dict[str, Any]:
     return dict(SHAPES[shape])
+
+
+def as_published(config: dict[str, Any]) -> dict[str, Any]:
+    """Returns a config as its checkpoints have it. Qwen3.5's are multimodal, and vLLM loads no other form of them."""
+    if not config["model_type"].startswith("qwen3_5"):
+        return config
+    [architecture] = config["architectures"]
+    return {
+        "model_type": config["model_type"].removesuffix("_text"),
+        "architectures": [architecture.replace("CausalLM", "ConditionalGeneration")],
+        "text_config": {name: value for name, value in config.items() if name != "architectures"},
+        "dtype": config["dtype"],
+    }
