@@ -28,6 +28,7 @@ from tests.support.probe import building_as_on_a_gpu, share_loaded_programs, unr
 from tests.support.processes import child_env
 from transom.pallas_kernels.target import Target, default_device
 
+gc.set_threshold(50_000, 20, 20)  # Tracing makes millions of objects, and with torch loaded a collection is slow.
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -52,7 +53,8 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session", autouse=True)
 def _private_caches(tmp_path_factory):
     base = tmp_path_factory.getbasetemp()
-    folder = str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "xla")  # One for all workers.
+    for_all_workers = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "xla"
+    folder = os.environ.get("TEST_COMPILE_CACHE", str(for_all_workers))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
     os.environ["JAX_COMPILATION_CACHE_DIR"] = folder
     jax.config.update("jax_compilation_cache_dir", folder)

@@ -126,6 +126,7 @@ def test_every_answer_is_valid(alone):
     ids=["plain", "drafts"],
 )
 @admitting_whatever_fits_now()
+@pytest.mark.slow
 def test_batching_preemption_and_drafts_change_no_answer(tiny, alone, options):
     with few_shapes(tiny.llm(**SIZES, **options, kv_cache_memory_bytes=124 * 2**10)) as llm:
         futures = [llm.submit(ASKED, params) for params in mixed_work()]

@@ -1,6 +1,6 @@
 """Each model family's logits and gradients against transformers, on tiny random checkpoints."""
 
-import contextlib
+import re
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ import torch
 import transformers
 
 import transom
-from tests.support.probe import admitting_whatever_fits_now, side_files
+from tests.support.probe import Probe, admitting_whatever_fits_now, side_files
 from tests.support.shapes import few_shapes
 from tests.support.tiny import (
     ALTERNATING,
@@ -18,6 +18,7 @@ from tests.support.tiny import (
     GEMMA4,
     GEMMA_ROPE,
     LLAMA3_ROPE,
+    MAIN_FIRST,
     MINOR,
     NEMOTRON,
     QWEN3_5,
@@ -102,7 +103,7 @@ def test_dense_and_paged_match_transformers_far_past_the_window(family, request)
     tiny.check(tiny.llm().generate(random_prompts(1, 13, 70), params(100)))
 
 
-@pytest.mark.parametrize("model_type", TINY_CONFIGS)
+@pytest.mark.parametrize("model_type", MAIN_FIRST)
 def test_each_family_matches_transformers_in_chunks_and_mixed_batches(model_type, tmp_path):
     tiny = Tiny.write(tmp_path, model_type, **TINY_CONFIGS[model_type])
     assert_dense_parity(tiny)
@@ -118,17 +119,18 @@ def test_families_match_transformers_through_drafts_preemption_and_prefix_hits(m
     tiny = Tiny.write(tmp_path, model_type, **TINY_CONFIGS[model_type] | unbounded)
     prompts = random_prompts(9, 30, 21, 2, 5, 1)
     options = {"max_model_len": 80, "max_num_batched_tokens": 32, "max_num_seqs": 6}
-    proposer = transom.DraftModel(tiny.folder, back_off=False)
-    llm = few_shapes(tiny.llm(**options, speculative=proposer))
+    options["speculative"] = transom.DraftModel(tiny.folder, back_off=False)
+    with pytest.raises(ValueError, match="too small for one sequence") as refusal:
+        tiny.llm(**options, kv_cache_memory_bytes=1)
+    least = int(re.search(r"need ([\d,]+) bytes", str(refusal.value))[1].replace(",", ""))
+    # Beside one sequence, a hybrid needs room for a state to continue from.
+    layout = Probe(tiny.llm(**options, kv_cache_memory_bytes=least)).layout
+    llm = few_shapes(tiny.llm(**options, kv_cache_memory_bytes=least + 4 * layout.slot_bytes))
+
     [first], [again] = (llm.generate(prompts[1] + more, params(4)) for more in ([], [7]))
     tiny.check([first, again])
     assert again.num_cached_tokens >= 20
-
-    budget = llm.stats()["kv_cache_memory_bytes"]
-    with contextlib.suppress(ValueError):  # It ends with the least memory in which one sequence fits.
-        while budget := budget * 7 // 8:
-            llm = tiny.llm(**options, speculative=proposer, kv_cache_memory_bytes=budget)
-    tiny.check(few_shapes(llm).generate(prompts, params(45)))
+    tiny.check(llm.generate(prompts, params(45)))
     assert llm.stats()["preemptions"] > 0
     assert llm.stats()["accepted_tokens"] > 40
 

@@ -2,6 +2,7 @@
 
 import gc
 import re
+import subprocess
 import sys
 import threading
 import time
@@ -37,10 +38,6 @@ def until(condition):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.02)
-
-
-def children():
-    return {pid for task in Path("/proc/self/task").glob("*/children") for pid in task.read_text().split()}
 
 
 def is_building():
@@ -144,12 +141,18 @@ def test_closing_ends_a_warmup_without_building_the_rest(llama, monkeypatch):
 
 
 @pytest.mark.slow
-def test_workers_lower_every_step_and_then_end(gemma, caplog):
-    before = children()
+def test_workers_lower_every_step_and_then_end(gemma, caplog, monkeypatch):
+    started, popen = [], subprocess.Popen
+
+    def start(*args, **options):
+        started.append(popen(*args, **options))
+        return started[-1]
+
+    monkeypatch.setattr(subprocess, "Popen", start)
     with caplog.at_level("INFO", "transom"), building_as_on_a_gpu(workers=1), gemma.llm(**FEW) as llm:
-        until(lambda: children() - before)
         until(lambda: Probe(llm).runner.is_compiled)  # With no request, and no call of `warmup`.
-        assert children() <= before
+        assert started
+        assert all(worker.poll() is not None for worker in started)
         gemma.check(llm.generate(random_prompts(21, 3), params(12)))
     assert "did not lower" not in caplog.text
 
