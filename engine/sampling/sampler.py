@@ -143,7 +143,7 @@ class _Sampler:
         def adjusted() -> jax.Array:
             return adjust(self.allowed) if adjust else self.allowed
 
-        if self.rough and self.target.platform != "cpu":  # Rough filters cost a GPU less than the conditional does.
+        if self.rough and self.target.platform != "cpu":  # Every draft would pay a GPU's price for the conditional.
             return self._draw_filtered(adjusted(), uses)
         # The filters take most of the time to compile, so one branch has them, whether or not it needs to adjust.
         branches = [lambda: self.draw_unfiltered(self.allowed), lambda: self._draw_filtered(adjusted(), uses)]

@@ -28,7 +28,7 @@ _16_BITS = (jnp.bfloat16, jnp.float16)
 _MAX_NORMALIZED = 24 * 1024
 _MAX_QUANTIZED = 64 * 1024
 _MAX_PER_TOKEN = 16 * 1024  # Values of a token that fit in the registers of a block that quantises it.
-_LEAST_OCCUPANCY = 0.84  # Of the SMs, over the gated kernel's waves of items. Below it, cuBLAS's other tiles win.
+_LEAST_OCCUPANCY = 0.84  # Of the SMs, over the gated kernel's waves. There it is only just ahead of cuBLAS.
 
 
 def linear(

@@ -14,7 +14,7 @@ from transom.pallas_kernels.ssm.recurrence import Recurrence, RecurrentSpec, Run
 from transom.pallas_kernels.target import Implementation, Operation, Target
 
 _STATE_SIZES = (32, 64, 128, 256)  # A thread block holds 32 rows of that size in its registers.
-_CHUNKED_STATE_SIZES = (64, 128)  # There it holds 64 rows.
+_CHUNKED_STATE_SIZES = (64, 128)  # A thread block of the chunked kernel holds 64 rows.
 
 
 def scan(
