@@ -55,7 +55,9 @@ class StandIn:
             counts = (chunk.size if batch.kind is StepKind.DECODE else 1 for chunk in batch.chunks)
             return [[(1, -1.0, None, 0) for _ in range(count)] for count in counts]
 
-        return types.SimpleNamespace(batch=batch, read=read, first_run=False, padded=False)
+        return types.SimpleNamespace(
+            batch=batch, read=read, has_ended=lambda: time.perf_counter() > done_at, first_run=False, padded=False
+        )
 
     def remember(self, sequence: object) -> None:
         """It has no proposer."""

@@ -225,6 +225,8 @@ class EngineCore:
         # One new shape is often followed by another, and results should not wait for that one to compile.
         batch = None if previous and previous.first_run else self._scheduler.schedule()
         self._unread = self._runner.launch(batch) if batch else None
+        if previous and batch and previous.batch.is_one_decode_step and batch.is_one_decode_step:
+            self._scheduler.streams.record_launch(late=previous.has_ended())
         if previous:
             self._read(previous)
         if self._unread and self._unread.batch.redrawn:  # The masks are computed while the forward pass runs.

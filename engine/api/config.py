@@ -59,6 +59,11 @@ class SpeculationLimits(NamedTuple):
     back_off: bool  # Whether speculation is adaptive, and stops where it does not pay.
     mixed_seqs: int = 0  # A step that also prefills speculates if it has at most this many sequences.
 
+    @property
+    def longest(self) -> int:
+        """Returns the most tokens that one round adds to a sequence."""
+        return self.gain // self.per_call
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Limits:

@@ -57,6 +57,7 @@ class CompletionState(RequestState):
                 salt=request.salt,
                 partition=request.partition,
                 priority=request.priority,
+                streams=request.stream,
                 branch=len(request.prompt.ids) - 1 if request.params.n > 1 else 0,
             )
             for key in request.keys

@@ -23,6 +23,10 @@ class Launch:
     first_run: bool  # It was the first call of its bucket, so its time may include compilation.
     padded: bool  # It ran in a larger bucket than it needs, since its own was not compiled yet.
 
+    def has_ended(self) -> bool:
+        """Returns whether the device has finished the call."""
+        return self.output.samples.is_ready()  # type: ignore[attr-defined]
+
     def read(self) -> list[list[Sample]]:
         """Waits for the call, and returns each chunk's samples.
 

@@ -49,3 +49,7 @@ class Batch(NamedTuple):
     starting: list[Sequence]  # The sequences that are new in their slots.
     redrawn: list[int]  # The rows whose samples are drawn again, once the host has read the tokens before them.
     drafting: list[int]  # The rows that speculate. Such a chunk is the most that its sequence can gain.
+
+    @property
+    def is_one_decode_step(self) -> bool:
+        return self.kind is StepKind.DECODE and self.steps == 1

@@ -17,6 +17,7 @@ from transom.engine.scheduling.batch import Batch, Chunk
 from transom.engine.scheduling.kv_manager import KVManager
 from transom.engine.scheduling.sequence import Sample, Sequence
 from transom.engine.scheduling.speculation_policy import SpeculationPolicy
+from transom.engine.scheduling.stream_policy import StreamPolicy
 from transom.engine.scheduling.trimming import trimmed
 from transom.engine.scheduling.waiting_queue import WaitingQueue
 from transom.kvcache.layout import KVLayout
@@ -54,6 +55,7 @@ class Scheduler:
         self._answer_lengths = AnswerLengths()
         self._arrivals = itertools.count()
         self.speculation = SpeculationPolicy(limits.speculation, limits.batch_sizes) if limits.speculation else None
+        self.streams = StreamPolicy()
         self.reset()
 
     def reset(self) -> None:
@@ -87,6 +89,8 @@ class Scheduler:
     def add(self, sequence: Sequence, *, continuing: Sequence | None = None) -> None:
         """Queues a sequence. One that is `continuing` another goes to the front, while their pages are still cached."""
         sequence.rank = continuing.rank if continuing else (sequence.priority, next(self._arrivals))
+        if not continuing:
+            sequence.joined_as_stream = sequence.streams and bool(self._running)
         self._waiting.add(sequence, in_front=continuing is not None)
         self._refused_in = None
 
@@ -279,6 +283,8 @@ class Scheduler:
         steps = self._limits.decode_steps
         crowded = len(chunks) >= _CROWD and not self._free_slots
         if steps == 1 or (self._waiting and not crowded) or not all(chunk.decodes for chunk in chunks):
+            return _Call(chunks)
+        if not (crowded or self.speculation) and self.streams.wants_single_step(chunks):
             return _Call(chunks)
         longer = [Chunk(sequence, start, min(start + steps, sequence.max_len - 1)) for sequence, start, _ in chunks]
         if 2 * max(chunk.size for chunk in longer) <= steps or self._spare_pages(longer) < 0:

@@ -32,6 +32,7 @@ class Sequence:
     num_top: int | None = None  # How many of the likeliest tokens to report.
     constraint: Constraint | None = None
     priority: int = 0
+    streams: bool = False  # Its caller takes its tokens as they come.
     targets: list[int] | None = None  # For scoring: the token after each of `tokens`. They stand in for samples.
     salt: bytes | None = None  # Sequences with equal salts share pages. None shares none.
     partition: int = 0  # Those with equal partitions may draft from each other's answers.
@@ -44,6 +45,7 @@ class Sequence:
     error: str | None = None  # Why its constraint could not go on.
     num_cached: int | None = None  # Prompt tokens that came from the prefix cache when it first started.
     rank: tuple[int, int] = (0, 0)  # Its priority, and its place in the order in which requests came.
+    joined_as_stream: bool = False  # It streams, and came while other sequences were running.
     slot: int = -1  # Its row in the block table and the decode state, or -1 while it has none.
     started: bool = False  # It has been in a step since it got its slot.
     snapshot_at: abc.Sequence[int] = ()  # The lengths of its prefill, rising, at which to save its recurrent states.

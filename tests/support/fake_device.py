@@ -49,6 +49,7 @@ class FakeRunner:
         self.states = np.full(limits.num_states, -1)  # A recurrent state is the key of the latest token.
         self.stop_ids, self.halted = {}, {}
         self.weight_version = 0
+        self.outruns_host = False
         self.loras, self.adapters = LoRATable(2), {}
         self.weights, self.batches, self.rng = 0, [], np.random.default_rng(0)
 
@@ -86,7 +87,12 @@ class FakeRunner:
             self.cached[slot] = length + len(tokens)
         drafted = np.zeros(len(results), int)
         return types.SimpleNamespace(
-            batch=batch, read=lambda: results, drafted=lambda: drafted, first_run=False, padded=False
+            batch=batch,
+            read=lambda: results,
+            has_ended=lambda: self.outruns_host,
+            drafted=lambda: drafted,
+            first_run=False,
+            padded=False,
         )
 
     def redraw(self, launch, masks):
@@ -95,7 +101,7 @@ class FakeRunner:
     def gain(self, step, row, length, count):
         """Rounds of speculation leave junk in every place that they may use, and gain any number of tokens."""
         rounds = self.limits.speculation
-        most = rounds.gain // rounds.per_call * count
+        most = rounds.longest * count
         for position in range(length, length + most + rounds.scratch):
             self.pool.flat[[each[-1] for each in self.places(step, row, position)]] = -2
         return self.rng.integers(count, most + 1)
