@@ -324,15 +324,17 @@ def _run_call(
     model, proposer, lora_bank = modules
     if lora_bank is not None:
         model = with_bank(model, lora_bank)
-    if proposer is None and bucket.kind is StepKind.PREFILL:
+    if proposer is not None:
+        return _run_with_proposer(model, proposer, cache, state, inputs, config=config, bucket=bucket)
+    if bucket.kind is StepKind.PREFILL:
         cache, state, output = step(model, cache, state, inputs, config=config, kind=bucket.kind)
         return cache, state, PackedOutput.of_prefill(output)
-    if proposer is None:
-        cache, state, outputs = decode_steps(model, cache, state, inputs, config=config, count=bucket.steps)
-        return cache, state, PackedOutput.of_decode(outputs)
+    cache, state, outputs = decode_steps(model, cache, state, inputs, config=config, count=bucket.steps)
+    return cache, state, PackedOutput.of_decode(outputs)
 
-    # A proposer must see the tokens of every kind of step.
-    arguments = model, proposer, cache, state, inputs
+
+def _run_with_proposer(*arguments: Any, config: StepConfig, bucket: Bucket) -> tuple[Cache, DecodeState, PackedOutput]:
+    """Runs the steps of a call so that the proposer sees their tokens. `arguments` are those of `run_rounds`."""
     if bucket.kind is StepKind.PREFILL:
         cache, state, output = tracked_prefill(*arguments, config=config)
         return cache, state, PackedOutput.of_prefill(output)

@@ -31,8 +31,7 @@ def for_mixed_step(chunks: list[Chunk], rounds: SpeculationLimits, limits: Limit
         return None
     sizes = limits.prefill_sizes
     room = sizes[bisect.bisect_left(sizes, sum(chunk.size for chunk in chunks))]
-    nodes = rounds.gain // rounds.per_call
-    longer = [chunk._replace(stop=chunk.start + nodes) if can_draft(chunk) else chunk for chunk in chunks]
+    longer = [chunk._replace(stop=chunk.start + rounds.longest) if can_draft(chunk) else chunk for chunk in chunks]
     excess = sum(chunk.size for chunk in longer) - room
     if excess <= 0:
         return longer
