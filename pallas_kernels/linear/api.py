@@ -65,12 +65,18 @@ def fused_obstacle(problem: LinearProblem, target: Target) -> str | None:
         return obstacle
     if problem.gate not in _MOSAIC_GATES:
         return "the fused kernels gate only with SiLU or tanh GELU"
-    size_obstacle = _small_batch_obstacle if problem.tokens > GEMV_TOKENS else _gemv_obstacle
+    size_obstacle = _gemv_obstacle if _is_gemv(problem) else _small_batch_obstacle
     if obstacle := size_obstacle(problem):
         return obstacle
     if _tiles(problem, target) is None:
         return f"no tiles of the fused kernels fit a matrix of {problem.in_size} x {problem.out_size}"
     return None
+
+
+def _is_gemv(problem: LinearProblem) -> bool:
+    """Returns whether a layer is for the GEMV kernel. The other one takes 8 tokens that are too wide for it."""
+    needs_small_batch = _gemv_obstacle(problem) and not _small_batch_obstacle(problem)
+    return problem.tokens <= GEMV_TOKENS and not needs_small_batch
 
 
 def _gemv_obstacle(problem: LinearProblem) -> str | None:
@@ -125,10 +131,11 @@ def _invariant_obstacle(problem: LinearProblem, target: Target) -> str | None:
 
 
 def _tiles(problem: LinearProblem, target: Target) -> ProjectionTiles | None:
-    sizes = problem.tokens, problem.in_size, problem.out_size
     return projection_tiles(
-        *sizes,
+        problem.in_size,
+        problem.out_size,
         problem.weight_dtype,
+        is_gemv=_is_gemv(problem),
         gated=bool(problem.gate),
         cores=target.core_count,
         low_rank=next(iter(problem.low_rank), None),
@@ -145,7 +152,8 @@ def fused_linear(operands: Projection, problem: LinearProblem, target: Target) -
     scales, bias = jax.tree.map(jnp.ravel, (operands.scales, operands.bias))
     flat = operands._replace(weight=operands.weight.reshape(flat_shape), scales=scales, bias=bias)
     low_rank = next(iter(problem.low_rank), None)
-    plan = ProjectionPlan(tiles, problem.eps, problem.offset, problem.gate, low_rank, is_settled(operands.weight))
+    starts_early = is_settled(operands.weight)
+    plan = ProjectionPlan(tiles, _is_gemv(problem), problem.eps, problem.offset, problem.gate, low_rank, starts_early)
     return mosaic_projection(flat, plan).reshape(problem.tokens, *problem.out_shape)
 
 

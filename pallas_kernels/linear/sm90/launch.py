@@ -10,7 +10,7 @@ from transom.pallas_kernels.linear.problem import Projection
 from transom.pallas_kernels.linear.sm90.common import CLUSTER_AXIS, ProjectionRefs
 from transom.pallas_kernels.linear.sm90.gemv import gemv_kernel, gemv_memory
 from transom.pallas_kernels.linear.sm90.small_batch import batch_kernel, batch_memory
-from transom.pallas_kernels.linear.sm90.tiles import GEMV_TOKENS, ProjectionPlan
+from transom.pallas_kernels.linear.sm90.tiles import ProjectionPlan
 
 
 @functools.partial(jax.jit, static_argnames="plan")
@@ -24,7 +24,7 @@ def _launch(plan: ProjectionPlan, operands: Projection) -> jax.Array:
     tiles = plan.tiles
     num_tokens, in_size = operands.x.shape
     out_size = operands.weight.size // (in_size * plan.parts)
-    kernel, memory = (gemv_kernel, gemv_memory) if num_tokens <= GEMV_TOKENS else (batch_kernel, batch_memory)
+    kernel, memory = (gemv_kernel, gemv_memory) if plan.is_gemv else (batch_kernel, batch_memory)
     cluster: dict[str, Any] = {"cluster": (tiles.splits,), "cluster_names": (CLUSTER_AXIS,)} if tiles.splits > 1 else {}
     return plgpu.kernel(
         functools.partial(kernel, plan=plan),

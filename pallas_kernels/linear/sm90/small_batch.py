@@ -78,17 +78,23 @@ def batch_kernel(refs: ProjectionRefs, out: Ref, memory: _Memory, *, plan: Proje
     strip_starts = [start + rank * strip_width for start in starts]
     strips = [pl.ds(start, strip_width) for start in strip_starts]
 
-    def fetch(step: jax.Array, *, weights: bool = True, tokens: bool = True) -> None:
-        stage = lax.rem(step, tiles.stages)
-        inputs = pl.ds(rank * own_inputs + step * tiles.depth, tiles.depth)
-        filled = memory.filled.at[stage]
-        for part, start in enumerate(starts if weights else ()):
+    def locate(step: jax.Array) -> tuple[jax.Array, pl.Slice]:
+        return lax.rem(step, tiles.stages), pl.ds(rank * own_inputs + step * tiles.depth, tiles.depth)
+
+    def fetch_weights(stage: jax.Array, inputs: pl.Slice) -> None:
+        for part, start in enumerate(starts):
             source = refs.weight.at[inputs, pl.ds(start, tiles.columns)]
-            plgpu.copy_gmem_to_smem(source, memory.weights.at[stage, part], filled)
-        if tokens:
-            plgpu.copy_gmem_to_smem(refs.x.at[:, inputs], memory.tokens.at[stage, :num_tokens], filled)
-        if tokens and refs.gain is not None:
-            plgpu.copy_gmem_to_smem(refs.gain.at[inputs], memory.gains.at[stage], filled)
+            plgpu.copy_gmem_to_smem(source, memory.weights.at[stage, part], memory.filled.at[stage])
+
+    def fetch_tokens(stage: jax.Array, inputs: pl.Slice) -> None:
+        plgpu.copy_gmem_to_smem(refs.x.at[:, inputs], memory.tokens.at[stage, :num_tokens], memory.filled.at[stage])
+        if refs.gain is not None:
+            plgpu.copy_gmem_to_smem(refs.gain.at[inputs], memory.gains.at[stage], memory.filled.at[stage])
+
+    def fetch(step: jax.Array) -> None:
+        place = locate(step)
+        fetch_weights(*place)
+        fetch_tokens(*place)
 
     def multiply(accumulators: list[Ref], gram: Ref, step: jax.Array) -> None:
         stage = lax.rem(step, tiles.stages)
@@ -109,9 +115,11 @@ def batch_kernel(refs: ProjectionRefs, out: Ref, memory: _Memory, *, plan: Proje
         return [each[...] for each in accumulators], None if gram is None else _diagonal(gram[...])
 
     if plan.starts_early:
-        pl.loop(0, tiles.stages)(functools.partial(fetch, tokens=False))
+        pl.loop(0, tiles.stages)(lambda step: fetch_weights(*locate(step)))
         await_inputs()
-    pl.loop(0, tiles.stages)(functools.partial(fetch, weights=not plan.starts_early))
+        pl.loop(0, tiles.stages)(lambda step: fetch_tokens(*locate(step)))
+    else:
+        pl.loop(0, tiles.stages)(fetch)
     if refs.residual is not None:
         plgpu.copy_gmem_to_smem(refs.residual.at[:, strips[0]], memory.result.at[:num_tokens], memory.residual_loaded)
     if memory.low_rank:

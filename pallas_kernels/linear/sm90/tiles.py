@@ -43,6 +43,7 @@ class ProjectionPlan(NamedTuple):
     """The static arguments of a fused linear kernel."""
 
     tiles: ProjectionTiles
+    is_gemv: bool  # Otherwise it is the small-batch kernel.
     eps: float = 0
     offset: float = 0  # Added to the norm's gain.
     gate: Gate | None = None
@@ -107,11 +108,11 @@ def batch_buffers(
 
 
 def projection_tiles(
-    tokens: int,
     in_size: int,
     out_size: int,
     dtype: np.dtype,
     *,
+    is_gemv: bool,
     gated: bool,
     cores: int,
     low_rank: LowRankShape | None = None,
@@ -121,7 +122,6 @@ def projection_tiles(
     The best tiles make a single wave of thread blocks that is large enough to use all the memory bandwidth. Among
     those, the fewest splits win, and then the fewest columns.
     """
-    is_gemv = tokens <= GEMV_TOKENS
     parts = 2 if gated else 1
     block_bytes = _GEMV_BLOCK_BYTES if is_gemv else _BATCH_BLOCK_BYTES
     block_bytes = block_bytes | _ADAPTED_BLOCK_BYTES if low_rank else block_bytes

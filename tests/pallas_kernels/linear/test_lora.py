@@ -103,7 +103,8 @@ SMALL = [
     Case(24, 128, (128,), 64),
 ]
 LLAMA_8B = [(4096, (8, 6, 128)), (4096, (2, 14336)), (14336, (4096,))]
-LARGE = [Case(tokens, *sizes, rank) for tokens, rank in [(1, 16), (4, 128), (32, 16), (64, 128)] for sizes in LLAMA_8B]
+BATCHES = [(1, 16), (4, 128), (8, 16), (32, 16), (64, 128)]
+LARGE = [Case(tokens, *sizes, rank) for tokens, rank in BATCHES for sizes in LLAMA_8B]
 
 
 def is_fused(lowered):

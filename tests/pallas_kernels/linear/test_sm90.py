@@ -32,6 +32,7 @@ CASES = {
     "split": (2, jnp.bfloat16, (2048, 512), ProjectionTiles(64, 128, 3, 4), {"gain", "gate", "residual"}),
     "split fp8": (4, jnp.bfloat16, (2048, 256), ProjectionTiles(128, 256, 2, 2), {"scales", "residual"}),
     "batch norm": (16, jnp.bfloat16, (640, 128), ProjectionTiles(64, 128, 2, 1), {"gain", "bias"}),
+    "batch of 8": (8, jnp.bfloat16, (3200, 64), ProjectionTiles(64, 128, 2, 1), {"gain", "gate"}),
     "batch gate": (64, jnp.bfloat16, (256, 256), ProjectionTiles(128, 64, 3, 1), {"gain", "gate", "bias"}),
     "batch residual": (40, jnp.bfloat16, (192, 192), ProjectionTiles(192, 64, 2, 1), {"residual"}),
     "batch split": (64, jnp.bfloat16, (2048, 512), ProjectionTiles(128, 64, 3, 4), {"residual", "bias"}),
@@ -42,6 +43,11 @@ CASES = {
 def offset_of(arrays):
     """Returns the offset of the norm's gain: 1 as in Gemma, or 0 for a batch of 64 tokens."""
     return float(len(arrays.x) != 64)
+
+
+def is_gemv(tokens, width):
+    """Returns whether a layer with a norm and 16-bit weights is too small for the small-batch kernel."""
+    return tokens < GEMV_TOKENS or (tokens == GEMV_TOKENS and width <= 3072)
 
 
 def operands(tokens, dtype, sizes, features):
@@ -64,7 +70,7 @@ def oracle(arrays, gated):
     x, weight, scales, bias, gain, residual, _ = jax.tree.map(lambda array: array.astype(float), arrays)
     if gain is not None:
         x, factors = x * (gain + offset_of(arrays)), ((x**2).mean(axis=1, keepdims=True) + EPS) ** -0.5
-        early, late = (factors, 1) if not GEMV_TOKENS < len(x) <= 64 or scales is not None else (1, factors)
+        early, late = (factors, 1) if is_gemv(*x.shape) or len(x) > 64 or scales is not None else (1, factors)
         x = (x * early).astype(arrays.x.dtype).astype(float) * late
     if scales is not None:
         unit = abs(x).max(axis=1, keepdims=True) / 448
@@ -76,9 +82,10 @@ def oracle(arrays, gated):
     return y + (0 if residual is None else residual)
 
 
-def kernel(tiles, features, offset):
+def kernel(tiles, features, arrays):
     gate = jax.nn.silu if "gate" in features else None
-    plan = ProjectionPlan(tiles, EPS, offset, gate, starts_early="bias" not in features)  # So that both are tested.
+    starts_early = "bias" not in features  # So that both are tested.
+    plan = ProjectionPlan(tiles, is_gemv(*arrays.x.shape), EPS, offset_of(arrays), gate, starts_early=starts_early)
     return jax.jit(functools.partial(mosaic_projection, plan=plan))
 
 
@@ -89,7 +96,7 @@ def test_it_matches_the_oracle(execute, case):
     if execute is interpret and tiles.splits > 1:
         pytest.skip("the interpreter cannot store into another block's shared memory")
     arrays = operands(*sizes, features)
-    result = execute(kernel(tiles, features, offset_of(arrays)), arrays)
+    result = execute(kernel(tiles, features, arrays), arrays)
     assert result.dtype == arrays.x.dtype
     # A token's value that lies between two of FP8's may round either way.
     rtol, atol = float(jnp.finfo(result.dtype).eps), 0.03 if "scales" in features else 2e-3
@@ -100,7 +107,7 @@ def test_it_matches_the_oracle(execute, case):
 def test_it_lowers_for_cuda(case):
     *sizes, tiles, features = CASES[case]
     arrays = operands(*sizes, features)
-    lowered = kernel(tiles, features, offset_of(arrays)).trace(arrays).lower(lowering_platforms=("cuda",))
+    lowered = kernel(tiles, features, arrays).trace(arrays).lower(lowering_platforms=("cuda",))
     assert "mosaic_gpu" in lowered.as_text()
 
 
@@ -145,7 +152,7 @@ def assert_close(result, expected, features):
     """Allows a few roundings of the typical value, and more where an input lies midway between two FP8 values."""
     error = np.abs(np.asarray(result, float) - expected) / (np.abs(expected) + expected.std())
     eps = float(jnp.finfo(result.dtype).eps)
-    in_fp8 = 0.06 if len(result) <= GEMV_TOKENS else 0.12  # More tokens have more such values.
+    in_fp8 = 0.06 if len(result) < GEMV_TOKENS else 0.12  # More tokens have more such values.
     assert error.max() < (in_fp8 if "scales" in features else 3 * eps)
     assert error.mean() < (0.004 if "scales" in features else eps / 3)
 
@@ -164,6 +171,8 @@ def test_its_xla_twin_matches_the_oracle(case):
     [
         (1, (4096, 6144), {"gain", "bias"}),
         (5, (4096, 14336), {"gain", "gate"}),
+        (8, (4096, 6144), {"gain"}),
+        (8, (4096, 14336), {"gain", "gate"}),
         (2, (14336, 4096), {"residual"}),
         (4, (8192, 2048), {"residual"}),
         (64, (2048, 3072), {"gain", "bias"}),
@@ -204,14 +213,14 @@ def test_tiles_divide_the_matrix_and_fit_the_gpu(rows):
             np.dtype(rng.choice([FP8, np.float16]) if rows == GEMV_TOKENS else jnp.bfloat16),
             int(rng.integers(1, 3)),
         )
-        if tiles := projection_tiles(rows, inner, outer, dtype, gated=parts == 2, cores=132):
+        if tiles := projection_tiles(inner, outer, dtype, is_gemv=rows == GEMV_TOKENS, gated=parts == 2, cores=132):
             columns, depth, stages, splits = tiles
             assert outer % columns == inner % (depth * splits) == depth * dtype.itemsize % 128 == 0
             assert outer // columns * splits <= 132
             assert 1 <= stages <= inner // (depth * splits)
             shapes = [(rows, inner), (inner, parts * outer), (inner,)]
             x, weight, gain = (jax.ShapeDtypeStruct(shape, dtype) for shape in shapes)
-            plan = ProjectionPlan(tiles, gate=jax.nn.silu if parts == 2 else None)
+            plan = ProjectionPlan(tiles, rows == GEMV_TOKENS, gate=jax.nn.silu if parts == 2 else None)
             memory = (gemv_memory if rows == GEMV_TOKENS else batch_memory)(Projection(x, weight, gain=gain), plan)
             buffers = [each for each in jax.tree.leaves(memory) if not isinstance(each, plgpu.Barrier)]
             assert sum(np.prod(each.shape) * np.dtype(each.dtype).itemsize for each in buffers) <= 220 * 1024
