@@ -12,11 +12,15 @@ from transom.models.params import DTYPES, FLOAT32, parameters
 from transom.models.sharding import made_as, put
 
 _DRAWS = 262_147  # For each leaf. It is a prime, so that the rows of a matrix start at different ones.
+_DEVIATION = 0.02
+# With random weights, attention soon makes a sequence's tokens alike, and they would all choose the same few experts.
+# A large embedding keeps them apart, so that every expert has work, as in a trained model.
+_MOE_EMBEDDING_DEVIATION = 10.0
 
 
 @jax.jit
-def _draw(seed: int, mean: float) -> jax.Array:
-    return jax.random.normal(jax.random.key(seed), (_DRAWS,), jnp.float32) * 0.02 + mean
+def _draw(seed: int, mean: float, deviation: float) -> jax.Array:
+    return jax.random.normal(jax.random.key(seed), (_DRAWS,), jnp.float32) * deviation + mean
 
 
 def _repeat(draws: jax.Array, shape: tuple[int, ...]) -> jax.Array:
@@ -47,9 +51,11 @@ class DummyWeights:
 
 def dummy_leaves(leaves: Mapping[str, jax.ShapeDtypeStruct]) -> Iterator[tuple[str, jax.Array]]:
     """Yields random values for each leaf, with its name. Leaves that are not floats are zeros."""
+    has_experts = any(".experts." in name for name in leaves)
     for seed, (name, leaf) in enumerate(leaves.items()):
         if jnp.issubdtype(leaf.dtype, jnp.floating):
             is_gain = leaf.ndim == 1 and not name.endswith("bias")
-            yield name, made_as(leaf, _repeat, _draw(seed, 1.0 if is_gain else 0.0))
+            deviation = _MOE_EMBEDDING_DEVIATION if has_experts and name == "embed_tokens.weight" else _DEVIATION
+            yield name, made_as(leaf, _repeat, _draw(seed, 1.0 if is_gain else 0.0, deviation))
         else:
             yield name, put(jnp.zeros(leaf.shape, leaf.dtype), leaf.sharding)

@@ -14,6 +14,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 import transom
 from tests.support.tiny import SIZES, TINY_CONFIGS, Tiny
 from transom.models.checkpoint import load as loading
+from transom.pallas_kernels.moe.api import Grouping
 
 NORM = "model.layers.1.input_layernorm.weight"
 
@@ -208,6 +209,23 @@ def test_dummy_weights_need_only_a_config(llama, tmp_path):
     assert model.dtype == "bfloat16"
     assert np.isfinite(logits).all()
     assert logits.std() > 0.01
+
+
+@pytest.mark.slow
+def test_with_dummy_weights_a_prompts_tokens_spread_over_the_experts(tmp_path, monkeypatch):
+    config = {"model_type": "qwen3_moe", "num_hidden_layers": 4, "hidden_size": 2048, "vocab_size": 512}
+    config |= {"num_attention_heads": 16, "num_key_value_heads": 1, "head_dim": 128, "intermediate_size": 8}
+    config |= {"num_experts": 32, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+    group, counts = Grouping.of, []
+
+    def count_and_group(chosen, *sizes):
+        jax.debug.callback(lambda chosen: counts.append(len(np.unique(chosen[-64:]))), chosen)
+        return group(chosen, *sizes)
+
+    monkeypatch.setattr(Grouping, "of", count_and_group)
+    transom.load(tmp_path, config=config, load_format="dummy")(np.arange(128)[None]).block_until_ready()
+    assert len(counts) == 4
+    assert min(counts) > 26
 
 
 def test_default_dtype(tmp_path):
