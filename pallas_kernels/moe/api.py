@@ -51,8 +51,11 @@ class Grouping(NamedTuple):
         return cls(groups, tokens.reshape(tiles, rows), places.reshape(chosen.shape), bounds[-1])
 
     def gather(self, x: jax.Array) -> jax.Array:
-        """Arranges `[tokens, size]` as `[tiles, rows, size]`, with zeros for padding."""
-        return x.at[self.tokens].get(mode="fill", fill_value=0)
+        """Arranges `[tokens, size]` as `[tiles, rows, size]`. Padding repeats the last token.
+
+        Zeros would make each GPU thread wait for a third load, that of a mask.
+        """
+        return x.at[self.tokens].get(mode="clip")
 
     def scatter(self, tiles: jax.Array) -> jax.Array:
         """Arranges `[tiles, rows, size]` as `[tokens, choices, size]`, with zeros for choices that have no row."""
