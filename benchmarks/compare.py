@@ -7,6 +7,7 @@ only if they were measured on one machine with no reboot between them.
 
 import argparse
 import contextlib
+import itertools
 import json
 import statistics
 import subprocess
@@ -35,9 +36,14 @@ class Race(NamedTuple):
     batch_invariant: bool = False
 
     @property
-    def options(self) -> dict[str, Any]:
+    def has_experts(self) -> bool:
+        return any("experts" in name for name in self.config)
+
+    def options(self, engine: str) -> dict[str, Any]:
         options = {"quantization": "fp8", "kv_cache_dtype": "fp8"} if self.fp8 else {}
         options |= {"batch_invariant": True} if self.batch_invariant else {}
+        if self.kv_gib and engine == "Transom":  # Its default, unless it is given only a share of the card.
+            options["max_num_batched_tokens"] = 8192
         return options | ({"kv_cache_memory_bytes": self.kv_gib * 2**30, "max_num_seqs": 256} if self.kv_gib else {})
 
 
@@ -66,6 +72,8 @@ RACES = {
         jax_share=0.44,
         fp8=True,
     ),
+    # TensorRT-LLM publishes its speed on this workload.
+    "llama-3.1-8b-fp8-long-queue": Race(config_of("llama-3.1-8b"), [Queue(3000, 1000, 1000)], fp8=True),
     "llama-3.2-1b": Race(
         config_of("llama-3.2-1b"),
         [Decode(1, 1024), Decode(64, 1024), Queue(2048, 128, 128), Rollouts(256, 2048)],
@@ -87,12 +95,12 @@ RACES = {
     "qwen3-30b-a3b-12-layers": Race(
         config_of("qwen3-30b-a3b") | {"num_hidden_layers": 12}, _MOE_WORKLOADS, kv_gib=4, jax_share=0.33
     ),
-    "qwen3-30b-a3b": Race(config_of("qwen3-30b-a3b"), _MOE_WORKLOADS),
+    "qwen3-30b-a3b": Race(config_of("qwen3-30b-a3b"), _MOE_WORKLOADS, kv_gib=12),
     "qwen3.5-9b": Race(config_of("qwen3.5-9b"), _HYBRID_WORKLOADS, kv_gib=20),
     "qwen3.5-35b-a3b-12-layers": Race(
         config_of("qwen3.5-35b-a3b") | {"num_hidden_layers": 12}, _HYBRID_WORKLOADS, kv_gib=8, jax_share=0.46
     ),
-    "gpt-oss-20b": Race(config_of("gpt-oss-20b"), _MOE_WORKLOADS),
+    "gpt-oss-20b": Race(config_of("gpt-oss-20b"), _MOE_WORKLOADS, kv_gib=8),
 }
 # Small enough for a CPU, to try the script itself.
 TRIAL = Race(
@@ -125,8 +133,11 @@ def run_engine(args: argparse.Namespace) -> None:
     """Runs in an engine's own process: starts it, waits for its turn, and records each workload as it ends."""
     [model] = args.models
     race = race_of(model)
-    engine = CONTENDERS[args.contender](race.config, race.options)
+    engine = CONTENDERS[args.contender](race.config, race.options(args.contender))
     warm_up(engine)
+    if race.has_experts:  # vLLM compiles its experts' kernel again for some counts of tokens that only these bring.
+        for workload in race.workloads:
+            workload.measure(engine, Prompts(engine.vocab_size, seed=1))
     print(_READY, flush=True)
     sys.stdin.readline()
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
@@ -205,22 +216,31 @@ def print_table(results: dict[str, dict[str, Any]]) -> None:
 
 
 def plot(rows: list[Row], path: Path) -> None:
-    """Draws each ratio as a bar that starts at 1, with a colour for each model."""
+    """Draws each ratio as a bar that starts at 1, on a log scale, in two columns with a heading for each model."""
+    import matplotlib as mpl
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(9, 1.5 + 0.22 * len(rows)), layout="constrained")
-    axes = figure.subplots()
-    for model in dict.fromkeys(row.model for row in rows):
-        ratios = {place: row.ratio for place, row in enumerate(rows) if row.model == model}
-        bars = axes.barh(list(ratios), [ratio - 1 for ratio in ratios.values()], left=1, label=model)
-        axes.bar_label(bars, [f"{ratio:.2f}x" for ratio in ratios.values()], padding=2, fontsize="small")
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.set_yticks(range(len(rows)), [row.label for row in rows], fontsize="small")
-    axes.set_xlabel("Transom against vLLM; above 1 is better")
-    axes.invert_yaxis()
-    axes.margins(x=0.1, y=0.01)
-    figure.legend(loc="outside lower center", ncols=4, fontsize="small")
-    figure.savefig(path)
+    columns: list[list[Row | str]] = [[], []]
+    for model, group in itertools.groupby(rows, lambda row: row.model):
+        columns[2 * len(columns[0]) >= len(rows)].extend([model, *group])
+    height = max(map(len, columns))
+    figure = Figure(figsize=(11, 0.8 + 0.17 * height), layout="constrained")
+    for axes, lines in zip(figure.subplots(1, 2, sharex=True), columns, strict=True):
+        ratios = {place: line.ratio for place, line in enumerate(lines) if isinstance(line, Row)}
+        colours = ["tab:blue" if ratio >= 1 else "tab:red" for ratio in ratios.values()]
+        bars = axes.barh(list(ratios), [ratio - 1 for ratio in ratios.values()], left=1, color=colours)
+        axes.bar_label(bars, [f"{ratio:.2f}x" for ratio in ratios.values()], padding=2, fontsize=8)
+        axes.axvline(1, color="black", linewidth=0.8)
+        axes.set_yticks(range(len(lines)), [getattr(line, "label", line) for line in lines], fontsize=8)
+        for label, line in zip(axes.get_yticklabels(), lines, strict=True):
+            label.set_fontweight("normal" if isinstance(line, Row) else "bold")
+        axes.set(xscale="log", ylim=(height - 0.5, -0.5))
+        axes.set_xticks([0.4, 1, 2, 6], ["0.4x", "1x", "2x", "6x"], fontsize=8)
+        axes.minorticks_off()
+        axes.tick_params(left=False)
+    figure.suptitle("Transom against vLLM: further right is better", fontsize=10)
+    with mpl.rc_context({"svg.fonttype": "none"}):
+        figure.savefig(path)
 
 
 def main() -> None:

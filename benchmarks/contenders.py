@@ -5,6 +5,7 @@ import importlib.util
 import json
 import os
 import time
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -35,7 +36,7 @@ class Contender:
     def __init__(self, config: dict[str, Any], options: dict[str, Any]) -> None:
         # vLLM's compile cache is keyed by the model's path, so the path must be the same at every start.
         self._folder = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "transom-shapes")
-        self._folder /= f"{type(self).__name__}-{config['model_type']}-{config['hidden_size']}"
+        self._folder /= f"{type(self).__name__}-{zlib.crc32(repr((config, options)).encode()):08x}"
         self._folder.mkdir(parents=True, exist_ok=True)
         self._config = as_published(config | {"dtype": "bfloat16", "eos_token_id": 2})
         (self._folder / "config.json").write_text(json.dumps(self._config))
@@ -116,6 +117,16 @@ class Transom(Contender):
         return [each.result() for each in followers]
 
 
+class BiasEraser:
+    """An extension of vLLM's worker. Its random biases outweigh the tokens, so all would choose the same experts."""
+
+    def zero_biases(self: Any) -> int:
+        biases = [each for name, each in self.get_model().named_parameters() if name.endswith("bias")]
+        for each in biases:
+            each.data.zero_()
+        return len(biases)
+
+
 class Vllm(Contender):
     def _start(self, folder: str, options: dict[str, Any]) -> Any:
         if options.pop("batch_invariant", False):
@@ -130,7 +141,12 @@ class Vllm(Contender):
             if not importlib.util.find_spec("flashinfer"):  # On Hopper, it would prefill delta nets with that.
                 options["gdn_prefill_backend"] = "triton"
         self._loras: dict[str | None, Any] = {None: None}
-        return vllm.LLM(folder, skip_tokenizer_init=True, enable_lora="max_loras" in options, **options)
+        if has_biased_router := self._config["model_type"] == "gpt_oss":
+            options["worker_extension_cls"] = "contenders.BiasEraser"
+        llm = vllm.LLM(folder, skip_tokenizer_init=True, enable_lora="max_loras" in options, **options)
+        if has_biased_router:
+            assert all(llm.collective_rpc("zero_biases"))
+        return llm
 
     def load_lora(self, name: str, folder: Path) -> None:
         from vllm.lora.request import LoRARequest

@@ -1,16 +1,14 @@
-"""Times whole decode steps through `LLM.generate`, beside a peer, on random weights.
+"""Times whole decode steps through `LLM.generate`, on random weights, against the time to read their bytes.
 
-On a GPU the peer is a CUDA graph of torch matmuls and FlashInfer kernels, in bfloat16. On a CPU it
-is transformers' `generate`, in float32. For `generate`, a step's time is the difference between a
-long and a short answer, divided by the extra steps, whose mean context is the one stated. Both
-answers outlast the feeding of the prompts, so the extra steps have the full batch. The bare step is
-the engine's own, 64 times in one jitted loop with no scheduler.
+A step's time is the difference between a long and a short answer, divided by the extra steps, whose mean context is
+the one stated. Both answers outlast the feeding of the prompts, so the extra steps have the full batch. The bare step
+is the engine's own, 64 times in one jitted loop with no scheduler. On a CPU, transformers' `generate` is timed too, in
+float32. For a peer on a GPU, see `compare.py`.
 """
 
 import argparse
 import gc
 import importlib.util
-import os
 import statistics
 import tempfile
 import time
@@ -125,15 +123,6 @@ def transformers_generate(config: dict[str, Any]) -> Generate:
     return generate
 
 
-def graph_step_seconds(config: dict[str, Any], batch: int, context: int) -> float:
-    import flashinfer_peers
-    import torch
-
-    seconds = flashinfer_peers.llama_step_seconds(config, batch, context)
-    torch.cuda.empty_cache()
-    return seconds
-
-
 def bytes_per_step(model: Any, config: dict[str, Any], batch: int, context: int) -> int:
     weights = sum(leaf.nbytes for leaf in jax.tree.leaves(model))
     unread = 0 if config["tie_word_embeddings"] else model.embed_tokens.weight.nbytes
@@ -146,7 +135,6 @@ def main() -> None:
     parser.add_argument("--backend", default="auto", help="as attention_backend")
     parser.add_argument("--repeats", type=int, default=3, help="pairs of answers to take the median of")
     args = parser.parse_args()
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The peer needs memory too.
     device = jax.devices()[0]
     on_gpu = device.platform == "gpu"
     cases = [case.split(":") for case in args.cases or (GPU_CASES if on_gpu else CPU_CASES)]
@@ -154,16 +142,11 @@ def main() -> None:
     configs = {name: config_of(name.partition("+")[0]) for name, _, _ in cases}
     timing = {"steps": 256 if on_gpu else 64, "repeats": args.repeats}
 
-    # The peer goes first and frees its memory, so that LLM can run with its default settings.
     peers = {}
-    if importlib.util.find_spec("flashinfer" if on_gpu else "transformers"):
+    if not on_gpu and importlib.util.find_spec("torch"):
         for name, *size in (case for case in cases if case[0] in LLAMA_SHAPES):  # It has no FP8.
             config = configs[name]
-            peers[name, *size] = (
-                graph_step_seconds(config, *size)
-                if on_gpu
-                else step_seconds(transformers_generate(config), config["vocab_size"], *size, **timing)
-            )
+            peers[name, *size] = step_seconds(transformers_generate(config), config["vocab_size"], *size, **timing)
     ceiling = read_ceiling()
 
     print(f"{device.device_kind}, JAX {jax.__version__}, read ceiling {ceiling / 1e12:.3g} TB/s. Milliseconds a step:")

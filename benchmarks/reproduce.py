@@ -23,7 +23,6 @@ class Run(NamedTuple):
 
 
 GPU, CPU, BOTH = ("gpu",), ("cpu",), ("gpu", "cpu")
-FP8 = "--quantization fp8 --kv-cache-dtype fp8"
 RUNS = {
     "attention": Run("attention.py --plot {out}/attention.svg", GPU),
     "compare": Run("compare.py {out}/compare.json all --plot {out}/compare.svg", GPU),
@@ -31,10 +30,6 @@ RUNS = {
     "decode": Run("decode.py", BOTH, "floor|bare|Transom|peer", 2),
     "prefill": Run("prefill.py", BOTH, ".*TFLOP/s"),
     "throughput": Run("throughput.py", GPU, "output tokens/s"),
-    "throughput-fp8": Run(f"throughput.py 128/128 1000/1000 {FP8}", GPU, "output tokens/s"),
-    "throughput-fp8-full": Run(f"throughput.py 128/128 --answers 512 {FP8}", GPU, "output tokens/s"),
-    "throughput-fp8-queue": Run(f"throughput.py 128/128 --answers 2048 {FP8}", GPU, "output tokens/s"),
-    "throughput-fp8-long": Run(f"throughput.py 1000/1000 --answers 3000 {FP8}", GPU, "output tokens/s"),
     "throughput-small": Run("throughput.py 128/128", CPU),
     "scheduling": Run("scheduling.py", CPU),
     "serving": Run("serving.py", GPU),

@@ -38,7 +38,11 @@ def _output_speed(label: str, engine: Contender, jobs: list[Job]) -> list[Figure
 
 @dataclasses.dataclass
 class Decode:
-    """Steady decoding: the time of a long answer less that of a short one. Both outlast the batch's prefill."""
+    """Steady decoding: the time of a long answer less that of a short one. Both outlast the batch's prefill.
+
+    Each sequence has its own prompt, which a first run leaves in the prefix cache. Prefill is then a small part of
+    the times that are subtracted, and adds little noise.
+    """
 
     batch: int
     context: int  # The mean over the steps that count.
@@ -46,11 +50,12 @@ class Decode:
 
     def measure(self, engine: Contender, prompts: Prompts) -> list[Figure]:
         short = self.batch * self.context // 2048 + 24
+        batch = [prompts(self.context - short - self.steps // 2) for _ in range(self.batch)]
 
         def seconds(length: int) -> float:
-            prompt_len = self.context - short - self.steps // 2
-            return engine.seconds([Job(prompts(prompt_len), length) for _ in range(self.batch)])
+            return engine.seconds([Job(prompt, length) for prompt in batch])
 
+        seconds(1)
         extra = statistics.median(seconds(short + self.steps) - seconds(short) for _ in range(3))
         return [Figure(f"decode {self.batch} x {self.context:,}", SPEED, self.batch * self.steps / extra)]
 
