@@ -46,7 +46,7 @@ def offset_of(arrays):
 
 
 def is_gemv(tokens, width):
-    """Returns whether a layer with a norm and 16-bit weights is too small for the small-batch kernel."""
+    """Returns whether a layer with a norm and 16-bit weights goes to the GEMV kernel."""
     return tokens < GEMV_TOKENS or (tokens == GEMV_TOKENS and width <= 3072)
 
 
