@@ -29,9 +29,6 @@ class Halts(NamedTuple):
         """Returns the row of a sequence that starts, on the host."""
         return cls(np.array([*stop_ids, *[-1] * (MAX_HALTING_IDS - len(stop_ids))], np.int32), np.bool_(False))
 
-    def with_row(self, slot: jax.Array, row: "Halts") -> "Halts":
-        return jax.tree.map(lambda whole, part: whole.at[slot].set(part), self, row)
-
     def after(self, slots: jax.Array, tokens: jax.Array, counts: jax.Array) -> tuple["Halts", jax.Array]:
         """Takes the first `counts` of each row of sampled `tokens`. Also returns how many were drawn before a halt."""
         nth = jnp.arange(1, tokens.shape[1] + 1, dtype=jnp.int32)[None]

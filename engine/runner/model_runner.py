@@ -9,7 +9,6 @@ import jax
 import numpy as np
 
 from transom.engine.api.loras import FIRST_LOADED_ID, LoRATable
-from transom.engine.forward.halts import Halts
 from transom.engine.forward.step import DecodeState
 from transom.engine.runner.buckets import Bucket
 from transom.engine.runner.compilation.compiler import Compiler
@@ -18,6 +17,7 @@ from transom.engine.runner.launch import Launch, for_host
 from transom.engine.runner.packing import Packed, is_unused
 from transom.engine.runner.programs import COPIES_PER_CALL, Modules, PackedOutput, Score, Upkeep
 from transom.engine.runner.redraws import Redraw
+from transom.engine.runner.starts import StartRows
 from transom.engine.runner.weights import AdapterUpdate, place_weights
 from transom.engine.sampling.logits_processors import LogitsState
 from transom.engine.scheduling.batch import Batch
@@ -147,8 +147,8 @@ class ModelRunner:
                 self._copy_pages(batch.copies[:, start : start + COPIES_PER_CALL])
             for source, target in batch.state_copies:
                 self._copy_state(source, target)
-            for sequence in batch.starting:
-                self._start_sequence(sequence)
+            if batch.starting:
+                self._start_sequences(batch.starting)
             output = self._step(bucket, batch)
             if any(chunk.sequence.targets is not None for chunk in batch.chunks):
                 scores = self._score(output, batch)
@@ -289,51 +289,27 @@ class ModelRunner:
         cache, state = self._live_buffers()
         self._buffers = self._compiler.get(Upkeep.COPY_STATE)(cache, np.int32(source), np.int32(target)), state
 
-    def _start_sequence(self, sequence: Sequence) -> None:
-        """Writes the decode state of a sequence that is new in its slot."""
-        if sequence.settings.adjusted:
-            biases = sequence.params.logit_bias or {}
-            vocab_size = self._shapes.model.vocab_size
-            row = LogitsState.row_of(sequence.tokens, sequence.prompt_len, sequence.stop_ids, biases, vocab_size)
-            if allowed := sequence.params.allowed_token_ids:
-                row.bias[np.isin(np.arange(vocab_size), allowed, invert=True)] = -np.inf
-            self._set_logits_state(sequence.slot, row)
-        self._set_draft_state(sequence)
-        self._set_ban_state(sequence.slot, sequence.tokens, sequence.prompt_len)
-        self._set_halts(sequence.slot, sequence.halting_ids)
-
-    def _set_halts(self, slot: int, stop_ids: list[int]) -> None:
+    def _start_sequences(self, sequences: list[Sequence]) -> None:
+        """Writes the decode state of the sequences that are new in their slots."""
         cache, state = self._live_buffers()
-        if state.halts is not None:
-            halts = self._compiler.get(Upkeep.SET_HALTS)(state.halts, np.int32(slot), Halts.row_of(stop_ids))
-            self._buffers = cache, state._replace(halts=halts)
+        rows = StartRows.of(state)
+        for slots, new in rows.calls(sequences, self._config.bans):
+            rows = self._compiler.get(Upkeep.START_SEQUENCES)(rows, slots, new)
+        self._buffers = cache, rows.put_in(state)
+        for sequence in sequences:
+            if sequence.settings.adjusted:
+                self._set_logits_state(sequence)
 
-    def _set_logits_state(self, slot: int, row: LogitsState) -> None:
+    def _set_logits_state(self, sequence: Sequence) -> None:
+        biases = sequence.params.logit_bias or {}
+        vocab_size = self._shapes.model.vocab_size
+        row = LogitsState.row_of(sequence.tokens, sequence.prompt_len, sequence.stop_ids, biases, vocab_size)
+        if allowed := sequence.params.allowed_token_ids:
+            row.bias[np.isin(np.arange(vocab_size), allowed, invert=True)] = -np.inf
         cache, state = self._live_buffers()
-        logits_state = self._compiler.get(Upkeep.SET_LOGITS_STATE)(self._live_logits_state(), np.int32(slot), row)
+        set_row = self._compiler.get(Upkeep.SET_LOGITS_STATE)
+        logits_state = set_row(self._live_logits_state(), np.int32(sequence.slot), row)
         self._buffers = cache, state._replace(logits_state=logits_state)
-
-    def _set_ban_state(self, slot: int, tokens: list[int], prompt_len: int) -> None:
-        cache, state = self._live_buffers()
-        if state.bans is not None:
-            row = self._config.bans.row_of(tokens, prompt_len)
-            bans = self._compiler.get(Upkeep.SET_BANS)(state.bans, np.int32(slot), row)
-            self._buffers = cache, state._replace(bans=bans)
-
-    def _set_draft_state(self, sequence: Sequence) -> None:
-        """Copies a sequence's latest tokens and its partition to the device, for a proposer that reads them.
-
-        The device cannot collect the tokens itself, since a cached prefix never passes through a step.
-        """
-        cache, state = self._live_buffers()
-        recent, partitions = state.drafts.from_host if state.drafts else (None, None)
-        if recent is not None:
-            latest = np.array(sequence.tokens[-recent.shape[1] :], np.int32)
-            recent = np.pad(latest, (recent.shape[1] - len(latest), 0), constant_values=-1)
-        if recent is not None or partitions is not None:
-            row = recent, None if partitions is None else np.int32(sequence.partition)
-            drafts = self._compiler.get(Upkeep.SET_DRAFT_STATE)(state.drafts, np.int32(sequence.slot), row)
-            self._buffers = cache, state._replace(drafts=drafts)
 
     def _score(self, output: PackedOutput, batch: Batch) -> jax.Array:
         """Launches the scoring of the prefill that gave `output`. Chunks without targets count as padding."""

@@ -25,7 +25,7 @@ from transom.engine.forward.step import DecodeState, StepConfig, StepOutput, dec
 from transom.engine.runner.buckets import Bucket
 from transom.engine.runner.devices import Devices
 from transom.engine.runner.redraws import Redraw
-from transom.engine.sampling.bans import BanState
+from transom.engine.runner.starts import StartRows
 from transom.engine.sampling.logits_processors import LogitsState
 from transom.engine.sampling.sampler import Samples
 from transom.engine.sampling.token_logprobs import tempered_logprobs
@@ -93,12 +93,9 @@ class Upkeep(enum.Enum):
     ALLOCATE_LOGITS_STATE = "allocate_logits_state"  # Not before a request has a use for it.
     COPY_PAGES = "copy_pages"
     SET_LORA = "set_lora"
-    # Each of these writes one slot of a part of the decode state, when a sequence starts.
-    SET_LOGITS_STATE = "set_logits_state"
+    SET_LOGITS_STATE = "set_logits_state"  # Of one slot.
     COPY_STATE = "copy_state"
-    SET_HALTS = "set_halts"
-    SET_BANS = "set_bans"
-    SET_DRAFT_STATE = "set_draft_state"
+    START_SEQUENCES = "start_sequences"
     REMEMBER = "remember"
 
     def __str__(self) -> str:
@@ -262,22 +259,20 @@ class Programs:
             zeros = functools.partial(jax.tree.map, lambda x: jnp.zeros(x.shape, x.dtype), shapes)
             return {name: Program(name.value, zeros, (), shardings)}
 
-        def setter(name: Upkeep, function: Callable[..., Any], part: Any, rows: Any) -> dict[Upkeep, Program]:
-            row = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype, sharding=replicated), rows)
-            return {name: Program(name.value, function, (part, slot, row), replicated, donated=(0,))}
+        def setter(name: Upkeep, function: Callable[..., Any], part: Any, *new: Any) -> dict[Upkeep, Program]:
+            arguments = part, *jax.tree.map(self._replicated, new)
+            return {name: Program(name.value, function, arguments, replicated, donated=(0,))}
 
         found = allocator(Upkeep.ALLOCATE, (cache, state._replace(logits_state=None)), self._buffer_shardings)
         found |= allocator(Upkeep.ALLOCATE_LOGITS_STATE, state.logits_state, replicated)
         found[Upkeep.COPY_PAGES] = Program("copy_pages", _copy_pages, (cache, copies), cache_shardings, donated=(0,))
-        found |= setter(Upkeep.SET_LOGITS_STATE, LogitsState.with_row, state.logits_state, state.logits_state)
-        if state.bans is not None:
-            found |= setter(Upkeep.SET_BANS, BanState.with_row, state.bans, state.bans)
+        row = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), state.logits_state)
+        found |= setter(Upkeep.SET_LOGITS_STATE, LogitsState.with_row, state.logits_state, slot, row)
+        if jax.tree.leaves(rows := StartRows.of(state)):
+            found |= setter(Upkeep.START_SEQUENCES, StartRows.with_rows, rows, *rows.padding())
         if state.halts is not None:
-            found |= setter(Upkeep.SET_HALTS, Halts.with_row, state.halts, state.halts)
             arguments = cache, slot, slot
             found[Upkeep.COPY_STATE] = Program("copy_state", Cache.with_state_copy, arguments, cache_shardings, (0,))
-        if state.drafts is not None and jax.tree.leaves(state.drafts.from_host):
-            found |= setter(Upkeep.SET_DRAFT_STATE, DraftState.with_row, state.drafts, state.drafts.from_host)
         if (proposer := self.modules.proposer) and proposer.remembers:
             leaves, structure = jax.tree.flatten(proposer)
             piece = self._replicated(np.zeros(ANSWER_PIECE + 2, np.int32))

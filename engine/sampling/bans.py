@@ -19,10 +19,6 @@ class BanState(NamedTuple):
     prompt_lens: Any  # [slots]
     recent: Any  # [slots, width]: the latest tokens, with NO_TOKEN before the first.
 
-    def with_row(self, slot: jax.Array, row: "BanState") -> "BanState":
-        """Returns the state with one slot set to a result of `Bans.row_of`."""
-        return jax.tree.map(lambda rows, new: rows.at[slot].set(new, mode="drop"), self, row)
-
     def after(self, slots: jax.Array, tokens: jax.Array, counts: jax.Array) -> "BanState":
         """Returns the state once each sequence has gained the first `counts` of its row of `tokens`."""
         recent = _shifted(self.recent[slots], tokens, counts)

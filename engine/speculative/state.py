@@ -56,15 +56,6 @@ class DraftState(NamedTuple):
         rows = jax.vmap(lambda row, count: lax.dynamic_slice_in_dim(row, count, recent.shape[1]))(joined, counts)
         return self._replace(recent=recent.at[slots].set(rows, mode="drop"))
 
-    @property
-    def from_host(self) -> tuple[jax.Array | None, jax.Array | None]:
-        """The fields whose rows the host sets when a sequence starts."""
-        return self.recent, self.partitions
-
-    def with_row(self, slot: jax.Array, row: tuple[jax.Array | None, jax.Array | None]) -> "DraftState":
-        recent, partitions = jax.tree.map(lambda whole, part: whole.at[slot].set(part), self.from_host, row)
-        return self._replace(recent=recent, partitions=partitions)
-
 
 def resolve_unread(state: DecodeState, inputs: StepInput, kind: StepKind) -> tuple[StepInput, jax.Array]:
     """Fills in the tokens that the host has not read yet, and the true lengths of their sequences.
