@@ -59,7 +59,7 @@ class StandIn:
             batch=batch, read=read, has_ended=lambda: time.perf_counter() > done_at, first_run=False, padded=False
         )
 
-    def remember(self, sequence: object) -> None:
+    def remember(self, sequences: object) -> None:
         """It has no proposer."""
 
 

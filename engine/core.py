@@ -242,9 +242,8 @@ class EngineCore:
             policy.record_call(launch.batch, samples, launch.drafted, atypical=delayed or launch.padded)
         advanced = self._scheduler.record(launch.batch, samples)
         self._tracker.advance(advanced)
-        for sequence in advanced:
-            if sequence.finish_reason in ("stop", "length") and sequence.targets is None:
-                self._runner.remember(sequence)
+        finished = [each for each in advanced if each.finish_reason in ("stop", "length") and each.targets is None]
+        self._runner.remember(finished)
         self._update_failure(advanced)
         self._deliver()
 

@@ -1,5 +1,6 @@
 """The model runner, which runs the scheduler's batches on the device."""
 
+import collections
 import dataclasses
 import itertools
 import weakref
@@ -83,17 +84,18 @@ class ModelRunner:
         check_same_proposer(proposer, self._shapes.proposer)
         self._set_proposer_weights(self._placed_proposer(proposer))
 
-    def remember(self, sequence: Sequence) -> None:
-        """Shows a finished answer to the proposer, if that keeps any."""
+    def remember(self, sequences: list[Sequence]) -> None:
+        """Shows finished answers to the proposer, if that keeps any. Those of one partition share their launches."""
         if not (self._shapes.proposer and self._shapes.proposer.remembers):
             return
-        tokens = [*sequence.tokens[max(sequence.prompt_len - ANSWER_CONTEXT, 0) :], -1]
-        for start in range(0, len(tokens), ANSWER_PIECE):
-            piece = tokens[start : start + ANSWER_PIECE]
-            packed = np.pad(
-                np.array([len(piece), sequence.partition, *piece], np.int32), (0, ANSWER_PIECE - len(piece))
-            )
-            self._set_proposer_weights(self._compiler.get(Upkeep.REMEMBER)(self._proposer_weights, packed))
+        texts: dict[int, list[int]] = collections.defaultdict(list)
+        for sequence in sequences:
+            texts[sequence.partition] += [*sequence.tokens[max(sequence.prompt_len - ANSWER_CONTEXT, 0) :], -1]
+        for partition, tokens in texts.items():
+            for start in range(0, len(tokens), ANSWER_PIECE):
+                piece = tokens[start : start + ANSWER_PIECE]
+                packed = np.pad(np.array([len(piece), partition, *piece], np.int32), (0, ANSWER_PIECE - len(piece)))
+                self._set_proposer_weights(self._compiler.get(Upkeep.REMEMBER)(self._proposer_weights, packed))
 
     def _placed(self, arrays: Iterable[tuple[str, jax.Array]]) -> list[jax.Array]:
         """Returns `_weights` for a model's leaves. Most trainers have no MTP head, so one that they lack stays."""

@@ -374,12 +374,12 @@ def _redraw(
 
 
 def _remember(structure: Any, leaves: list[jax.Array], piece: jax.Array) -> list[jax.Array]:
-    """Returns a proposer's leaves after a piece of an answer, which comes behind its length and its partition."""
+    """Returns a proposer's leaves after a piece of answers, which comes behind its length and its partition."""
     proposer = jax.tree.unflatten(structure, leaves)
-    proposer.remember_answer(piece[2:], piece[0], piece[1])
+    proposer.remember_answers(piece[2:], piece[0], piece[1])
     changed = jax.tree.leaves(proposer)
     if [(x.shape, x.dtype) for x in changed] != [(x.shape, x.dtype) for x in leaves]:
-        raise ValueError(f"{type(proposer).__name__}.remember_answer must keep the shapes and dtypes of its arrays")
+        raise ValueError(f"{type(proposer).__name__}.remember_answers must keep the shapes and dtypes of its arrays")
     return changed
 
 

@@ -28,7 +28,7 @@ from transom.models.spec import ModelSpec, trace
 from transom.pallas_kernels.target import Target
 
 MAX_DRAFTS = 127
-ANSWER_PIECE = 1024  # Tokens in one call of `remember_answer`.
+ANSWER_PIECE = 4096  # Tokens in one call of `remember_answers`.
 ANSWER_CONTEXT = 32  # The last tokens of its prompt, which come before an answer there.
 
 
@@ -40,7 +40,7 @@ class DraftContext:
     tokens: jax.Array  # [seqs, lookback]: each sequence's last tokens, after -1 where it is shorter.
     lengths: jax.Array  # [seqs]
     features: jax.Array | None  # [seqs, size]: what `taps` read at the token before the last.
-    partitions: jax.Array  # [seqs]: as for `Proposer.remember_answer`. They are 0 for a proposer without that.
+    partitions: jax.Array  # [seqs]: as for `Proposer.remember_answers`. They are 0 for a proposer without that.
     _inputs: StepInput
     _logits_state: LogitsState | None
     _cache: Cache
@@ -140,17 +140,19 @@ class Proposer(nnx.Module):
         """
         return features
 
-    def remember_answer(self, tokens: jax.Array, count: jax.Array, partition: jax.Array) -> None:
-        """Takes a finished answer into the proposer's arrays, by assigning to them. It runs under `jax.jit`.
+    def remember_answers(self, tokens: jax.Array, count: jax.Array, partition: jax.Array) -> None:
+        """Takes finished answers into the proposer's arrays, by assigning to them. It runs under `jax.jit`.
 
-        `LLM` passes the prompt's last 32 tokens, the answer and a -1, in pieces: the first `count` of 1,024 `tokens`.
+        Each is the prompt's last 32 tokens, the answer and a -1. `LLM` joins those that end in one call, and passes
+        them in pieces: the first `count` of 4,096 `tokens`.
+
         The arrays keep their shapes, and outlive updates of the model and `sleep`. Only requests of one `partition`
         share a prefix cache, and a draft from another would let its acceptance reveal that one's text.
         """
 
     @property
     def remembers(self) -> bool:
-        return type(self).remember_answer is not Proposer.remember_answer
+        return type(self).remember_answers is not Proposer.remember_answers
 
 
 def chain(num_tokens: int) -> tuple[int, ...]:

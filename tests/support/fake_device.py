@@ -138,7 +138,7 @@ class FakeRunner:
         """An adapter is a number that is added to the weights."""
         self.adapters[lora_id] = leaves
 
-    def remember(self, sequence):
+    def remember(self, sequences):
         pass
 
     def wake(self):

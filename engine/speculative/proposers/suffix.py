@@ -36,7 +36,7 @@ class Suffix(NGram):
         self.index: Any = np.zeros((len(_ORDERS), capacity), np.int32)  # The place of an n-gram's last token.
         self.next_place: Any = np.zeros((), np.int32)
 
-    def remember_answer(self, tokens: jax.Array, count: jax.Array, partition: jax.Array) -> None:
+    def remember_answers(self, tokens: jax.Array, count: jax.Array, partition: jax.Array) -> None:
         """Appends to the ring, over its oldest tokens, and indexes the new ones."""
         capacity = len(self.tokens)
         nth = jnp.arange(len(tokens), dtype=jnp.int32)

@@ -17,7 +17,7 @@ from transom.engine.frontend.client import FutureClient
 
 @jax.jit
 def _remembered(proposer, piece, count, partition):
-    proposer.remember_answer(piece, count, partition)
+    proposer.remember_answers(piece, count, partition)
     return proposer
 
 
@@ -27,7 +27,7 @@ def _proposed(proposer, tokens, partitions):
 
 
 def remember(proposer, text, partition):
-    return _remembered(proposer, np.resize([*text, -1], 1024).astype(np.int32), len(text) + 1, jnp.int32(partition))
+    return _remembered(proposer, np.resize([*text, -1], 4096).astype(np.int32), len(text) + 1, jnp.int32(partition))
 
 
 def drafts(proposer, text, partition):
@@ -36,22 +36,22 @@ def drafts(proposer, text, partition):
 
 def test_the_store_keeps_the_latest_answers_of_each_partition():
     rng = np.random.default_rng(0)
-    answers = [(rng.integers(10**5, size=rng.integers(30, 900)).tolist(), rng.integers(3)) for _ in range(30)]
-    proposer = transom.Suffix(capacity=4096)
+    answers = [(rng.integers(10**5, size=rng.integers(30, 1800)).tolist(), rng.integers(3)) for _ in range(30)]
+    proposer = transom.Suffix(capacity=8192)
     for answer in answers:
         proposer = remember(proposer, *answer)
     age = 0  # The tokens from an answer's start to the newest.
     for text, partition in reversed(answers):
         age += len(text) + 1
-        if age <= 4096:
+        if age <= 8192:
             found = [drafts(proposer, text[:end], partition) == [*text, -1, -1][end : end + 4] for end in range(16, 28)]
             assert sum(found) >= 8  # Later n-grams may have taken a bucket in each table.
             assert drafts(proposer, text[:-2], partition) in ([*text[-2:], -1, -1], [-1] * 4)
-        assert drafts(proposer, text[:20], partition + (age - len(text) <= 4096)) == [-1] * 4
+        assert drafts(proposer, text[:20], partition + (age - len(text) <= 8192)) == [-1] * 4
 
 
 def test_the_longest_match_wins_in_the_store_or_in_the_sequence():
-    proposer = remember(remember(transom.Suffix(2, capacity=4096), [1, 2, 3, 4, 5, 6], 0), [9, 3, 4, 7, 8], 0)
+    proposer = remember(remember(transom.Suffix(2, capacity=8192), [1, 2, 3, 4, 5, 6], 0), [9, 3, 4, 7, 8], 0)
     assert drafts(proposer, [1, 2, 3, 4], 0) == [5, 6]
     assert drafts(proposer, [8, 3, 4], 0) == [7, 8]
     assert drafts(proposer, [7, 6, 3, 4, 20, 21, 7, 6, 3, 4], 0) == [20, 21]
@@ -62,7 +62,7 @@ def test_the_longest_match_wins_in_the_store_or_in_the_sequence():
 def test_a_second_epoch_drafts_from_the_first_across_sleep_and_updates(llama, caching):
     prompts, settings = random_prompts(40, 5), params(61)
     expected = plainly(llama, prompts, settings)
-    given = transom.Suffix(capacity=2048, back_off=False)
+    given = transom.Suffix(capacity=8192, back_off=False)
     llm = speculating(llama, given, enable_prefix_caching=caching)
 
     def accepted(run):
@@ -83,6 +83,22 @@ def test_a_second_epoch_drafts_from_the_first_across_sleep_and_updates(llama, ca
     assert (given.tokens == -1).all()
 
 
+def test_answers_that_end_together_share_launches_but_not_partitions(llama):
+    llm = speculating(llama, transom.Suffix(capacity=8192, back_off=False))
+    probe, rng = Probe(llm), np.random.default_rng(0)
+    texts = [rng.integers(10**5, size=size).tolist() for size in (3000, 50, 2000, 60)]
+    ended = [types.SimpleNamespace(tokens=text, prompt_len=40, partition=n % 2) for n, text in enumerate(texts)]
+    launched = []
+    probe.around_programs(lambda name, program, *arguments: launched.append(name) or program(*arguments))
+    probe.run_alone(lambda: probe.runner.remember(ended))
+    assert len(launched) == 3  # The first partition's answers fill more than one piece.
+    proposer = probe.runner.modules.proposer
+    for n, text in enumerate(texts):
+        assert drafts(proposer, text[:-7], n % 2) == text[-7:-3]
+        assert drafts(proposer, text[:-2], n % 2) == [*text[-2:], -1, -1]
+        assert drafts(proposer, text[:-7], 1 - n % 2) == [-1] * 4
+
+
 @pytest.mark.slow
 def test_a_users_proposer_keeps_state_in_its_own_arrays(llama):
     class Successors(transom.Proposer):
@@ -91,7 +107,7 @@ def test_a_users_proposer_keeps_state_in_its_own_arrays(llama):
         def __init__(self):
             self.table = jnp.full(257, -1)
 
-        def remember_answer(self, tokens, count, partition):
+        def remember_answers(self, tokens, count, partition):
             earlier = jnp.where(jnp.arange(1, len(tokens)) < count, tokens[:-1], 256)
             self.table = self.table.at[earlier].set(tokens[1:])
 
