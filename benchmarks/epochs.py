@@ -1,4 +1,4 @@
-"""What `Suffix` does for two epochs of grouped rollouts, with trained weights, beside plain decoding.
+"""What `Suffix` does for epochs of grouped rollouts, with trained weights, beside plain decoding.
 
 Every epoch samples the same questions with new seeds.
 """
@@ -43,6 +43,7 @@ def main() -> None:
     parser.add_argument("--every", type=int, default=1, help="take every nth question")
     parser.add_argument("--group", type=int, default=8)
     parser.add_argument("--length", type=int, default=512)
+    parser.add_argument("--epochs", type=int, default=4)
     args = parser.parse_args()
     model, questions = transom.load(args.model), QUESTIONS[:: args.every]
     print(f"{jax.devices()[0].device_kind}, JAX {jax.__version__}, {len(questions)} questions x {args.group}")
@@ -51,7 +52,7 @@ def main() -> None:
         options = {"max_model_len": args.length + 128, "max_num_seqs": len(questions) * args.group}
         with transom.LLM(model, speculative=proposer, **options) as llm:
             llm.warmup()
-            for number in (1, 2):
+            for number in range(1, args.epochs + 1):
                 speed, (accepted, drafted, rounds) = epoch(llm, questions, args, number)
                 rates = f"{accepted / max(drafted, 1):.0%} | {1 + accepted / rounds:.2f}" if rounds else "|"
                 print(f"| {name} | {number} | {speed:.1f} | {rates} |", flush=True)

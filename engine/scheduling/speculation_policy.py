@@ -13,7 +13,7 @@ from transom.engine.scheduling.batch import Batch
 from transom.engine.scheduling.sequence import Sample
 
 _FIRST_ROUNDS = 16  # Before these, a short answer would compile decode steps only to time them.
-_TIMINGS = 3  # A call's cost is the median of this many timings.
+_TIMINGS = 3  # A call's cost is the median of up to this many. Of two it is the lower, since a busy host only adds.
 _DECAY = 7 / 8  # The weight that the mean gain keeps for each round of one sequence.
 _TRIAL_SHARE = 0.02  # The share of all time that may go to trying the kind of call that seems slower.
 _DECODE_TRIAL_PRICE = 8  # A decode step's cost changes slowly, so it is tried this many times less often.
@@ -36,32 +36,54 @@ class SpeculationPolicy:
         self._clock = clock
         self._began = 0.0  # When the device could begin the oldest unread call.
         self._gains: dict[int, float] = {}  # Tokens that a sequence has lately gained in a round, by padded batch size.
-        self._paying: dict[int, bool] = {}  # Whether drafting was the faster, when that was last judged for each size.
+        self._speedups: dict[int, float] = {}  # Of drafting over decoding, when that was last judged for each size.
         self._credit = 0.0  # Seconds that a trial of the slower kind may lose.
+        self._first_rounds_left = _FIRST_ROUNDS
         self._seconds: dict[tuple[int, int, bool], collections.deque[float]] = {}
 
     def wants_drafts(self, num_seqs: int, decode_steps: int) -> bool:
         """Returns whether the next call should speculate, rather than run `decode_steps` decode steps."""
         if not self.limits.back_off:
             return True
+        if self._first_rounds_left > 0:
+            self._first_rounds_left -= num_seqs * self.limits.per_call
+            return True
         drafting = self._timings(num_seqs, self.limits.per_call, drafts=True)
         decoding = self._timings(num_seqs, decode_steps, drafts=False)
-        if len(drafting) < _TIMINGS or self.rounds < _FIRST_ROUNDS:
-            return True
-        if len(decoding) < _TIMINGS:
+        if not decoding:
             return False
-        tokens = self._gains.get(self._size_class(num_seqs), 1) * self.limits.per_call
-        saving = statistics.median(decoding) / decode_steps - statistics.median(drafting) / tokens  # For each token.
-        self._paying[self._size_class(num_seqs)] = saving > 0
+        size = self._size_class(num_seqs)
+        step = statistics.median_low(decoding) / decode_steps
+        tokens = self._gains.get(size, 1) * self.limits.per_call
+        if drafting:
+            self._speedups[size] = tokens * step / statistics.median_low(drafting)
+        if size not in self._speedups:
+            return self._try_first_at(size, step * tokens)
+        saving = step - step / self._speedups[size]  # For each token.
         trial_price = saving * decode_steps * _DECODE_TRIAL_PRICE if saving > 0 else -saving * tokens
         if self._credit < trial_price:
             return saving > 0
         self._credit = 0
         return saving <= 0
 
+    def _try_first_at(self, size: int, plain_seconds: float) -> bool:
+        """Returns whether to draft at a size whose rounds have not been timed, by how the nearest size has fared.
+
+        A batch of rollouts passes through every size, so even these trials are paid for. But they may go into debt.
+        `plain_seconds` is what the call's tokens would take without drafts.
+        """
+        nearest = min(self._speedups, key=lambda other: abs(other - size), default=size)
+        speedup = self._speedups.get(nearest, 1)
+        if speedup < 1:
+            if self._credit < 0:
+                return False
+            self._credit -= plain_seconds / speedup - plain_seconds
+        self._speedups[size] = speedup
+        return True
+
     def drafts_pay(self, num_seqs: int) -> bool:
         """Returns whether rounds have been paying for so many sequences. Unlike `wants_drafts`, it starts no trial."""
-        return not self.limits.back_off or self._paying.get(self._size_class(num_seqs), False)
+        return not self.limits.back_off or self._speedups.get(self._size_class(num_seqs), 0) > 1
 
     def start_clock(self) -> None:
         """Notes that an idle device is about to get a call. Any other call begins when the one before it is read."""
@@ -93,7 +115,9 @@ class SpeculationPolicy:
         self.rounds += rounds
         self.drafted += sum(drafted)
         self.accepted += sum(gained) - rounds
-        size, gain = self._size_class(num_seqs), sum(gained) / rounds
+        size = self._size_class(num_seqs)
+        # A batch waits for its slow sequences, so this averages the time for a token, rather than the tokens in a time.
+        gain = len(gained) / sum(per_call / tokens for tokens in gained)
         self._gains[size] = gain + (self._gains.get(size, gain) - gain) * _DECAY**rounds
 
     def _timings(self, num_seqs: int, steps: int, *, drafts: bool) -> collections.deque[float]:

@@ -1,5 +1,6 @@
 """Adaptive speculation, against calls whose costs are made up."""
 
+import statistics
 import types
 
 import pytest
@@ -54,6 +55,31 @@ def test_each_batch_size_has_a_gain_of_its_own(policy):
     speed(policy, seqs=1, round_cost=1.2, gain=3)
     speed(policy, seqs=64, round_cost=1.2, gain=1)
     assert speed(policy, seqs=1, round_cost=1.2, gain=3, tokens=60) > 1.8
+
+
+SHRINKING = [2**power for power in range(7, -1, -1)]
+
+
+@pytest.mark.parametrize("round_cost", [1.3, 2, 3])
+def test_a_batch_that_shrinks_through_every_size_loses_little_in_its_first_epoch(round_cost):
+    policy = SpeculationPolicy(SpeculationLimits(2, 10, 0, 256, back_off=True), sorted(SHRINKING))
+    speeds = [speed(policy, seqs=seqs, round_cost=round_cost, gain=1, tokens=64) for seqs in SHRINKING]
+    assert statistics.harmonic_mean(speeds) > 0.97
+
+
+def test_the_long_tail_of_a_first_epoch_drafts_although_the_whole_batch_did_not():
+    policy = SpeculationPolicy(SpeculationLimits(2, 10, 0, 256, back_off=True), sorted(SHRINKING))
+    speeds = [speed(policy, seqs=seqs, round_cost=1 + seqs / 24, gain=2, tokens=128) for seqs in SHRINKING]
+    assert all(each > 0.9 * 2 / (1 + seqs / 24) for seqs, each in zip(SHRINKING[-4:], speeds[-4:], strict=True))
+
+
+@pytest.mark.parametrize(("gains", "pays"), [((2, 2, 2, 2), True), ((1, 1, 1, 5), False)])
+def test_a_few_quick_sequences_do_not_justify_slowing_the_others(policy, gains, pays):
+    speed(policy, seqs=4, round_cost=1.5, gain=2)
+    for _ in range(10):
+        policy.record_rounds(4, 2, [2 * gain for gain in gains], [8] * 4)
+    policy.wants_drafts(4, 8)
+    assert policy.drafts_pay(4) == pays
 
 
 def test_steps_with_prompts_draft_only_where_rounds_have_paid(policy):
