@@ -23,7 +23,7 @@ from timing import read_ceiling, seconds_per_call
 
 import transom
 from transom.engine.api.config import StepKind
-from transom.engine.runner.buckets import Bucket
+from transom.engine.runner.packing.buckets import Bucket
 from transom.engine.scheduling.batch import Batch, Chunk
 from transom.engine.scheduling.sequence import Sequence
 

@@ -19,7 +19,7 @@ from transom.engine.core import EngineCore
 from transom.engine.frontend.client import FutureClient
 from transom.engine.frontend.input_processor import InputProcessor
 from transom.engine.replicas.router import Router
-from transom.engine.runner.buckets import Bucket
+from transom.engine.runner.packing.buckets import Bucket
 from transom.engine.scheduling.batch import Batch
 from transom.engine.scheduling.scheduler import Scheduler
 from transom.kvcache.layout import AttentionWindow, Geometry, KVLayout

@@ -20,7 +20,7 @@ from transom.engine.frontend.beam_search import BeamSearchState
 from transom.engine.frontend.input_processor import InputProcessor
 from transom.engine.frontend.requests import CompletionState, RequestState
 from transom.engine.request_tracker import RequestTracker
-from transom.engine.runner.buckets import Bucket
+from transom.engine.runner.packing.buckets import Bucket
 from transom.engine.scheduling.batch import Batch
 from transom.engine.scheduling.scheduler import Scheduler
 from transom.engine.scheduling.sequence import Sample, Sequence

@@ -14,9 +14,9 @@ from transom.engine.api.config import AttentionOptions, SizeOptions, StepKind
 from transom.engine.build import plan_step
 from transom.engine.cli.flags import ATTENTION_FLAGS, LOAD_FLAGS, MODEL_FLAGS, SIZE_FLAGS, WEIGHT_FLAGS, given
 from transom.engine.forward.plan import AttentionPlan
-from transom.engine.runner.buckets import Bucket
 from transom.engine.runner.compilation.disk_cache import compile_cache_folder
 from transom.engine.runner.memory import requested_limits
+from transom.engine.runner.packing.buckets import Bucket
 from transom.models.checkpoint.load import Checkpoint
 from transom.models.families.registry import FAMILIES
 from transom.pallas_kernels.attention.problem import Problem

@@ -11,14 +11,14 @@ import numpy as np
 
 from transom.engine.api.loras import FIRST_LOADED_ID, LoRATable
 from transom.engine.forward.step import DecodeState
-from transom.engine.runner.buckets import Bucket
 from transom.engine.runner.compilation.compiler import Compiler
 from transom.engine.runner.compilation.policy import background_compilations, compiles_in_background
 from transom.engine.runner.launch import Launch, for_host
-from transom.engine.runner.packing import Packed, is_unused
+from transom.engine.runner.packing.buckets import Bucket
+from transom.engine.runner.packing.buffers import Packed, is_unused
+from transom.engine.runner.packing.redraws import Redraw
+from transom.engine.runner.packing.starts import StartRows
 from transom.engine.runner.programs import COPIES_PER_CALL, Modules, PackedOutput, Score, Upkeep
-from transom.engine.runner.redraws import Redraw
-from transom.engine.runner.starts import StartRows
 from transom.engine.runner.weights import AdapterUpdate, place_weights
 from transom.engine.sampling.logits_processors import LogitsState
 from transom.engine.scheduling.batch import Batch

@@ -22,10 +22,10 @@ from transom.engine.forward.halts import Halts
 from transom.engine.forward.inputs import StepInput
 from transom.engine.forward.redraw import redraw
 from transom.engine.forward.step import DecodeState, StepConfig, StepOutput, decode_steps, step
-from transom.engine.runner.buckets import Bucket
 from transom.engine.runner.devices import Devices
-from transom.engine.runner.redraws import Redraw
-from transom.engine.runner.starts import StartRows
+from transom.engine.runner.packing.buckets import Bucket
+from transom.engine.runner.packing.redraws import Redraw
+from transom.engine.runner.packing.starts import StartRows
 from transom.engine.sampling.logits_processors import LogitsState
 from transom.engine.sampling.sampler import Samples
 from transom.engine.sampling.token_logprobs import tempered_logprobs

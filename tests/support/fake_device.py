@@ -13,7 +13,7 @@ from transom.engine.core import EngineCore
 from transom.engine.forward.inputs import FROM_STATE
 from transom.engine.frontend.client import FutureClient
 from transom.engine.frontend.input_processor import InputProcessor
-from transom.engine.runner.buckets import Bucket
+from transom.engine.runner.packing.buckets import Bucket
 from transom.engine.scheduling.scheduler import Scheduler
 from transom.kvcache.layout import AttentionWindow, Geometry, KVLayout
 from transom.pallas_kernels.target import host_device

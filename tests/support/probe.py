@@ -10,9 +10,10 @@ from unittest import mock
 
 from transom.engine import core, in_jit
 from transom.engine.api.messages import Command
-from transom.engine.runner import buckets, memory
+from transom.engine.runner import memory
 from transom.engine.runner.compilation import key, policy
 from transom.engine.runner.compilation.disk_cache import DiskCache
+from transom.engine.runner.packing import buckets
 from transom.engine.runner.programs import Programs
 from transom.engine.scheduling.admission import Admission
 from transom.pallas_kernels import topk

@@ -17,14 +17,14 @@ from jax._src.interpreters.pxla import _dce_jaxpr
 from tqdm.auto import tqdm
 
 from transom.engine.api.forks import is_forked
-from transom.engine.runner.buckets import Bucket
 from transom.engine.runner.compilation import key
 from transom.engine.runner.compilation.disk_cache import DiskCache
 from transom.engine.runner.compilation.gate import Gate, Ticket
 from transom.engine.runner.compilation.policy import compiler_options, worker_count
 from transom.engine.runner.compilation.workers import WorkerError, Workers
+from transom.engine.runner.packing.buckets import Bucket
+from transom.engine.runner.packing.redraws import Redraw
 from transom.engine.runner.programs import ProgramName, Programs
-from transom.engine.runner.redraws import Redraw
 
 logger = logging.getLogger("transom")
 

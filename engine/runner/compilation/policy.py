@@ -6,8 +6,8 @@ from typing import Any
 
 import jax
 
-from transom.engine.runner.buckets import Bucket
 from transom.engine.runner.devices import Devices
+from transom.engine.runner.packing.buckets import Bucket
 from transom.engine.runner.programs import Blueprint, ProgramName, Programs, Score
 from transom.pallas_kernels.formats import FP8
 

@@ -14,7 +14,7 @@ from tests.support.shapes import few_shapes
 from tests.support.tiny import GEMMA, TINY_CONFIGS, Tiny, params, random_prompts
 from transom.engine.api.config import StepKind
 from transom.engine.forward.context import with_separate_decode
-from transom.engine.runner.buckets import Bucket
+from transom.engine.runner.packing.buckets import Bucket
 from transom.pallas_kernels import paged_attention
 from transom.pallas_kernels.formats import FP8
 

@@ -14,7 +14,7 @@ from tests.support.probe import Probe, steps_per_call, unrolling_searches
 from tests.support.shapes import few_shapes
 from tests.support.tiny import params, random_prompts
 from transom.engine.api.sampling_settings import SamplingSettings
-from transom.engine.runner.buckets import Bucket
+from transom.engine.runner.packing.buckets import Bucket
 from transom.engine.sampling.sampler import sample
 from transom.pallas_kernels import topk
 from transom.pallas_kernels.target import Target

@@ -12,7 +12,7 @@ from tests.support.probe import Probe, near_columns
 from tests.support.shapes import few_shapes, jax_setting
 from tests.support.tiny import GEMMA, Tiny, params, random_prompts
 from transom.engine.api.config import StepKind
-from transom.engine.runner.buckets import Bucket
+from transom.engine.runner.packing.buckets import Bucket
 
 
 def pool(llm):

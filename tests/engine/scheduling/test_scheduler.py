@@ -17,7 +17,7 @@ from tests.support.fake_device import FakeEngine, assert_no_page_is_lost, expect
 from tests.support.probe import Call, admitting_whatever_fits_now
 from transom import SamplingParams
 from transom.engine.api.messages import UpdateWeights
-from transom.engine.runner.buckets import Bucket
+from transom.engine.runner.packing.buckets import Bucket
 
 TEXTS = np.random.default_rng(0).integers(1, 29, (3, 47)).tolist()
 

@@ -22,11 +22,11 @@ from tests.support.tiny import Tiny, params, random_prompts
 from transom.engine.api.config import AttentionOptions, StepKind
 from transom.engine.api.messages import WarmUp
 from transom.engine.build import plan_step
-from transom.engine.runner.buckets import Bucket
 from transom.engine.runner.compilation import key
 from transom.engine.runner.compilation.disk_cache import DiskCache
 from transom.engine.runner.compilation.workers import Workers
 from transom.engine.runner.devices import Devices
+from transom.engine.runner.packing.buckets import Bucket
 from transom.engine.runner.programs import Blueprint, Programs
 from transom.pallas_kernels.target import has_mosaic
 

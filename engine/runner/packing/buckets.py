@@ -11,7 +11,7 @@ import numpy as np
 from transom.engine.api.config import Limits, StepKind
 from transom.engine.api.loras import LoRATable
 from transom.engine.forward.inputs import FROM_STATE, StepInput
-from transom.engine.runner.packing import (
+from transom.engine.runner.packing.buffers import (
     Packed,
     Shapes,
     fill_sampling,

@@ -6,7 +6,7 @@ import pytest
 
 from transom import SamplingParams
 from transom.engine.forward.halts import Halts
-from transom.engine.runner.starts import StartRows
+from transom.engine.runner.packing.starts import StartRows
 from transom.engine.sampling.bans import Bans
 from transom.engine.scheduling.sequence import Sequence
 

@@ -10,7 +10,7 @@ import numpy as np
 from transom.engine.api.constraint import MASK_BITS
 from transom.engine.api.sampling_params import MAX_LOGPROB_TOKEN_IDS
 from transom.engine.forward.redraw import RedrawInput
-from transom.engine.runner.packing import (
+from transom.engine.runner.packing.buffers import (
     Packed,
     Shapes,
     fill_sampling,

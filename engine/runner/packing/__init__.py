@@ -1,0 +1,1 @@
+"""Pads and lays out, on the host, the inputs of each program."""
