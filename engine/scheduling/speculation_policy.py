@@ -13,7 +13,7 @@ from transom.engine.scheduling.batch import Batch
 from transom.engine.scheduling.sequence import Sample
 
 _FIRST_ROUNDS = 16  # Before these, a short answer would compile decode steps only to time them.
-_TIMINGS = 3  # A call's cost is the median of up to this many. Of two it is the lower, since a busy host only adds.
+_TIMINGS = 3  # A call's cost is the median of up to this many timings.
 _DECAY = 7 / 8  # The weight that the mean gain keeps for each round of one sequence.
 _TRIAL_SHARE = 0.02  # The share of all time that may go to trying the kind of call that seems slower.
 _DECODE_TRIAL_PRICE = 8  # A decode step's cost changes slowly, so it is tried this many times less often.
@@ -53,7 +53,7 @@ class SpeculationPolicy:
         if not decoding:
             return False
         size = self._size_class(num_seqs)
-        step = statistics.median_low(decoding) / decode_steps
+        step = statistics.median_low(decoding) / decode_steps  # Of two timings, the higher may include a stall.
         tokens = self._gains.get(size, 1) * self.limits.per_call
         if drafting:
             self._speedups[size] = tokens * step / statistics.median_low(drafting)
@@ -69,7 +69,9 @@ class SpeculationPolicy:
     def _try_first_at(self, size: int, plain_seconds: float) -> bool:
         """Returns whether to draft at a size whose rounds have not been timed, by how the nearest size has fared.
 
-        A batch of rollouts passes through every size, so even these trials are paid for. But they may go into debt.
+        A batch of rollouts passes through every size, so a trial that is expected to lose is charged to the credit.
+        It may overdraw that, so that a short tail still gets its trial.
+
         `plain_seconds` is what the call's tokens would take without drafts.
         """
         nearest = min(self._speedups, key=lambda other: abs(other - size), default=size)

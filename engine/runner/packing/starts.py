@@ -25,7 +25,7 @@ class StartRows(NamedTuple):
 
     bans: Any
     halts: Any
-    recent: Any  # A proposer's view of the latest tokens. A cached prefix never passes through a step.
+    recent: Any  # The latest tokens, for a proposer. The device cannot collect them: a cached prefix skips the steps.
     partitions: Any
 
     @classmethod
