@@ -13,6 +13,7 @@ from transom.pallas_kernels.target import Target
 Weigh = Callable[[jax.Array], jax.Array]
 
 _FAN_OUT = 16
+_ROUGH_GROUPS = 512  # A GPU sorts this many values in one kernel.
 # A loop in the search would keep the whole enclosing conditional out of the CUDA graph, and make the host wait for it.
 _UNROLLING_PLATFORMS = {"gpu"}
 _SIGN = np.uint32(1 << 31)
@@ -38,6 +39,15 @@ def largest(x: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
     _, chosen = largest(lax.optimization_barrier(blocks.max(axis=2)), count)
     values, places = lax.top_k(take(blocks, chosen).reshape(len(x), -1), count)
     return values, take(chosen, places // _FAN_OUT) * _FAN_OUT + places % _FAN_OUT
+
+
+def roughly_largest(x: jax.Array, count: int) -> jax.Array:
+    """Returns each row's `count` largest values, except that of those a multiple of 512 apart, only the largest counts.
+
+    It takes one small sort, where `largest` takes three. Likely tokens often have neighbouring ids, and those never
+    hide each other.
+    """
+    return lax.top_k(in_blocks(x, _ROUGH_GROUPS).max(axis=1), count)[0]
 
 
 def threshold(

@@ -58,8 +58,9 @@ class LogitsState(NamedTuple):
         def apply(logits: jax.Array) -> jax.Array:
             read = jnp.where(settings.adjusted > 0, slots, 0)  # Rows without a use for theirs share one, in the cache.
             history, bias = (rows.at[read].get(mode="clip") for rows in self)
-            if drafts is not None:
-                history = history.at[jnp.arange(len(slots))[:, None], drafts].add(_SAMPLED * (drafts >= 0))
+            if drafts is not None:  # Comparisons fuse into the pass below, where a scatter would copy the rows.
+                ids = jnp.arange(history.shape[1], dtype=jnp.int32)[None]
+                history += _SAMPLED * sum((ids == draft[:, None]).astype(jnp.int32) for draft in drafts.T)
             row = SamplingSettings._make(column[:, None] for column in settings)
             x = logits + bias
             penalized = jnp.where(x > 0, divide(x, row.repetition_penalty), pinned(x * row.repetition_penalty))

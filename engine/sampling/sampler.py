@@ -12,7 +12,7 @@ from jax import lax
 from transom.engine.api.sampling_settings import MAX_TOP, TOP_ALLOWED, SamplingSettings
 from transom.pallas_kernels.invariant.arithmetic import divide, pinned, total
 from transom.pallas_kernels.target import Target, arithmetic_for, invariant_target
-from transom.pallas_kernels.topk import in_blocks, largest, take, threshold
+from transom.pallas_kernels.topk import in_blocks, largest, roughly_largest, take, threshold
 
 LOGPROBS_MODES = ("raw_logprobs", "processed_logprobs")
 _BLOCK = 128  # A draw picks a block of this many tokens, and then a token within it.
@@ -53,8 +53,9 @@ def sample(
 
     A row's draw depends on its key (`[rows, 2]` uint32) and its position, and not on its batch.
     `ban` applies the checkpoint's bans, and `adjust` a request's biases and penalties. Log-probabilities are of the
-    distribution that was sampled if `processed`, and otherwise of `logits`. A `rough` draw ignores a `top_k` or
-    `top_p` that keeps more than `MAX_TOP` tokens, and so needs a tenth of the kernels.
+    distribution that was sampled if `processed`, and otherwise of `logits`. A `rough` draw needs a tenth of the
+    kernels. Its `top_k` and `top_p` may keep a few tokens too many, and are ignored if they keep more than `MAX_TOP`.
+    It reports no likeliest tokens.
     """
     with arithmetic_for(target):
         noise = pinned(_gumbel(keys, positions, math.ceil(logits.shape[1] / _BLOCK) + _BLOCK))
@@ -155,7 +156,10 @@ class _Sampler:
 
     def draw_unfiltered(self, logits: jax.Array) -> Samples:
         """Draws by the temperature alone, and reports no likeliest tokens."""
-        tokens, logprobs, _ = self._draw(logits, jnp.full(len(logits), -jnp.inf, jnp.float32))
+        return self._draw_without_top(logits, jnp.full(len(logits), -jnp.inf, jnp.float32))
+
+    def _draw_without_top(self, logits: jax.Array, cutoff: jax.Array) -> Samples:
+        tokens, logprobs, _ = self._draw(logits, cutoff)
         shape = len(logits), self.num_top
         return Samples(tokens, logprobs, jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.float32))
 
@@ -170,8 +174,11 @@ class _Sampler:
 
     def _draw_filtered(self, logits: jax.Array, uses: _Filters) -> Samples:
         """Draws after top-k, top-p and min-p, and reports the likeliest tokens."""
+        if self.rough:
+            best = roughly_largest(logits, self.num_top)
+            return self._draw_without_top(logits, self._cutoff(logits, best, best, uses))
         best, ids = largest(logits, self.num_top)
-        cutoff = self._cutoff(logits, best, uses)
+        cutoff = self._cutoff(logits, best, logits, uses)
         tokens, logprobs, log_total = self._draw(logits, cutoff)
         if self.processed:
             kept = jnp.where(self.greedy[:, None], ids == tokens[:, None], best >= cutoff[:, None])
@@ -187,9 +194,8 @@ class _Sampler:
             best, ids = lax.cond((self.settings.reports_top > 0).any(), of_the_model, lambda: (best, ids))
         return Samples(tokens, logprobs, ids, self.normalizer.logprobs(best))
 
-    def _cutoff(self, logits: jax.Array, best: jax.Array, uses: _Filters) -> jax.Array:
-        """Returns the lowest logit of each row that its filters keep. `best` holds the row's largest logits."""
-        searched = best if self.rough else logits
+    def _cutoff(self, logits: jax.Array, best: jax.Array, searched: jax.Array, uses: _Filters) -> jax.Array:
+        """Returns the lowest logit of each row that its filters keep. The arrays are as for `top_k_top_p_cutoff`."""
         cutoff = top_k_top_p_cutoff(logits, best, searched, self.settings, self.target)
         min_p_cutoff = best[:, 0] + divide(pinned(jnp.log(self.settings.min_p)), self.scale)
         return jnp.maximum(cutoff, jnp.where(uses.min_p, min_p_cutoff, -jnp.inf))

@@ -50,9 +50,9 @@ class DraftContext:
     def sample(self, logits: jax.Array, depth: jax.typing.ArrayLike) -> jax.Array:
         """Draws from `[seqs, vocab]` logits as the model will for the token that comes `depth` after the last.
 
-        It uses the same settings and random numbers, so equal logits give equal tokens, unless `top_k` or
-        `top_p` cuts after the 128 likeliest: drafts are not worth the search for that place.
-        Penalties count the sequence, and not the round's earlier drafts.
+        It uses the same settings and random numbers, so equal logits nearly always give equal tokens. Drafts are not
+        worth an exact search, so `top_k` and `top_p` may keep a few tokens too many, and are ignored if they cut after
+        the 128 likeliest. Penalties count the sequence, and not the round's earlier drafts.
         """
         return self._sample_after(None, logits, depth)
 

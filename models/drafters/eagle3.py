@@ -115,6 +115,9 @@ class Eagle3Head(nnx.Module):
         logits = head_logits(self.lm_head or shared, normed) * self.logit_scale
         if self.token_ids is None:
             return logits
-        if self.lm_head is None:
-            logits = logits[:, self.token_ids]
-        return jnp.full((len(x), self.vocab_size), -jnp.inf, jnp.float32).at[:, self.token_ids].set(logits)
+        # A round's drafts share this table, and a gather through it fuses into the sampler.
+        places = jnp.arange(len(self.token_ids), dtype=jnp.int32)
+        places = jnp.full(self.vocab_size, -1, jnp.int32).at[self.token_ids].set(places)
+        if self.lm_head is not None:
+            logits = logits.at[:, places].get(mode="clip", wrap_negative_indices=False)
+        return jnp.where(places[None] >= 0, logits, -jnp.inf)

@@ -59,13 +59,22 @@ def test_filters_equal_those_of_transformers(vocab, spread, offset):
         np.testing.assert_allclose(out.top_logprobs[row], expected[out.top_ids[row]], atol=1e-4)
 
 
-def test_a_rough_draw_differs_only_where_a_filter_keeps_many_tokens():
-    logits = np.random.default_rng(0).normal(0, 1, (3, 3000)).astype(np.float32)
-    rough = jax.jit(functools.partial(sample, target=TARGET, processed=True, rough=True))
-    out = run(logits, [(1, 50, 0.9), (1, 500, 1), (1, 0, 0.9)], draw=rough)
-    expected = run(logits, [(1, 50, 0.9), (1, 0, 1), (1, 0, 1)])
+rough = jax.jit(functools.partial(sample, target=TARGET, processed=True, rough=True))
+
+
+def test_a_rough_draw_ignores_a_filter_that_keeps_many_tokens():
+    logits = np.random.default_rng(0).normal(0, 1, (2, 3000)).astype(np.float32)
+    out, expected = run(logits, [(1, 500, 1), (1, 0, 0.9)], draw=rough), run(logits, [(1, 0, 1)] * 2)
     assert out.tokens.tolist() == expected.tokens.tolist()
-    np.testing.assert_allclose(out.top_logprobs, expected.top_logprobs, atol=1e-5)
+    np.testing.assert_allclose(out.logprobs, expected.logprobs, atol=1e-5)
+
+
+@pytest.mark.parametrize("settings", [(1, 20, 0.95), (0.7, 20, 0.8), (0.5, 0, 0.8), (1.5, 50, 1)])
+def test_a_rough_draw_is_nearly_always_the_exact_one(settings):
+    logits = np.random.default_rng(0).normal(0, 2.5, (400, 8000)).astype(np.float32)
+    exact, unfiltered = (run(logits, [row] * 400).tokens for row in (settings, settings[:1]))
+    assert (run(logits, [settings] * 400, draw=rough).tokens == exact).mean() > 0.97
+    assert (unfiltered == exact).mean() < 0.87
 
 
 @pytest.mark.parametrize("rough", [False, True])
