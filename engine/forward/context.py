@@ -20,8 +20,8 @@ from transom.models.context import ForwardContext
 from transom.models.sharding import gathered, splitting
 from transom.pallas_kernels import QKNorm, Rope, paged_attention
 from transom.pallas_kernels.ragged import depth_positions, token_positions, tree_skips
-from transom.pallas_kernels.ssm.api import scan
-from transom.pallas_kernels.ssm.recurrence import Recurrence, Runs
+from transom.pallas_kernels.ssm.api import Accept, scan, scan_drafts
+from transom.pallas_kernels.ssm.recurrence import Recurrence, Runs, State
 from transom.pallas_kernels.target import Target
 
 
@@ -168,14 +168,12 @@ class PagedContext(ForwardContext):
         self._tree_mask = tree_mask
         if kind is StepKind.EXTEND:  # A mask that hides nothing gets attention's tiles for short rows.
             self._tree_mask = jnp.asarray(np.full((len(inputs.tokens), 1), 2**32 - 1, np.uint32))
-        self._pending: dict[int, tuple[Recurrence[Any], Runs]] = {}
+        self._pending: dict[int, Accept] = {}
 
     def keep(self, counts: jax.Array) -> None:
         """Advances the recurrent states over the first `counts` of each sequence's root and drafts."""
-        # Slots that depend on the counts stop XLA from keeping every layer's old rows until now.
-        slots = jnp.where(counts > 0, self._inputs.slots, 0)
-        for index, (recurrence, runs) in self._pending.items():
-            self._scan(index, recurrence, runs._replace(counts=counts, slots=slots), self._longest)
+        for index, accept in self._pending.items():
+            self._store(index, accept(counts))
 
     def in_whole_heads(self, product: jax.Array, heads: int) -> jax.Array:
         return gathered(product) if heads % self._plan.tensor_parallel_size else product
@@ -239,18 +237,21 @@ class PagedContext(ForwardContext):
         return y.at[tokens].set(self._scan_drafts(index, recurrence.of_tokens(tokens), chains), mode="drop")
 
     def _scan_drafts(self, index: int, recurrence: Recurrence[Any], runs: Runs) -> jax.Array:
-        self._pending[index] = recurrence, runs
-        return self._scan(index, recurrence, runs, self._longest, keep=False)
+        assert self._longest is not None
+        state = self._cache.states[index]
+        self._pending[index], y = scan_drafts(recurrence, state, runs, self.target, longest=self._longest)
+        return y
 
-    def _scan(
-        self, index: int, recurrence: Recurrence[Any], runs: Runs, longest: int | None, *, keep: bool = True
-    ) -> jax.Array:
-        state, y = scan(recurrence, self._cache.states[index], runs, self.target, longest=longest, keep=keep)
+    def _scan(self, index: int, recurrence: Recurrence[Any], runs: Runs, longest: int | None) -> jax.Array:
+        state, y = scan(recurrence, self._cache.states[index], runs, self.target, longest=longest)
+        self._store(index, state)
+        return y
+
+    def _store(self, index: int, state: State) -> None:
         if self._plan.layout.states[index].shards > 1:
             by_group = jax.P(None, splitting()[0])
             state = state._replace(ssm_state=jax.lax.with_sharding_constraint(state.ssm_state, by_group))
         self._cache.states[index] = state
-        return y
 
     def _runs(self) -> Runs:
         """Returns where each sequence's new tokens lie on the token axis, and which state they continue."""

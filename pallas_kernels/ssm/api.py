@@ -1,11 +1,12 @@
 """The entry point of a recurrent layer's scan over the states that an engine keeps."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from transom.pallas_kernels import first_use
 from transom.pallas_kernels.mosaic.hardware import WGMMA_ROWS
@@ -17,12 +18,22 @@ _STATE_SIZES = (32, 64, 128, 256)  # A thread block holds 32 rows of that size i
 _CHUNKED_STATE_SIZES = (64, 128)  # A thread block of the chunked kernel holds 64 rows.
 
 
+Accept = Callable[[jax.Array], State]  # Returns the states after so many tokens of each run.
+
+
 def scan(
-    layer: Recurrence[Any], state: State, runs: Runs, target: Target, *, longest: int | None, keep: bool = True
+    layer: Recurrence[Any], state: State, runs: Runs, target: Target, *, longest: int | None
 ) -> tuple[State, jax.Array]:
-    """Returns what `Recurrence.scan_ragged` does. Without `keep`, it returns the states as they were."""
-    after, y = SCAN.implementation(target.choose(SCAN, layer.spec).backend)(layer, state, runs, longest, keep)
-    return after if keep else state, y
+    """Returns what `Recurrence.scan_ragged` does."""
+    return SCAN.implementation(target.choose(SCAN, layer.spec).backend)(layer, state, runs, longest)
+
+
+def scan_drafts(
+    layer: Recurrence[Any], state: State, runs: Runs, target: Target, *, longest: int
+) -> tuple[Accept, jax.Array]:
+    """Returns the outputs of `scan`, and in place of its states a function that replays the accepted tokens."""
+    backend: Any = _xla_drafts if target.choose(SCAN, layer.spec).backend == "xla" else _portable_drafts
+    return backend(layer, state, runs, longest)
 
 
 def checked(target: Target, device: Any, specs: Iterable[RecurrentSpec]) -> Target:
@@ -50,15 +61,17 @@ def _sm90_obstacle(spec: RecurrentSpec, target: Target) -> str | None:
     return None
 
 
-def _sm90(layer: GatedDelta, state: State, runs: Runs, longest: int | None, keep: bool) -> tuple[State, jax.Array]:
+def _sm90(layer: GatedDelta, state: State, runs: Runs, longest: int | None) -> tuple[State, jax.Array]:
     """Applies whole chunks of a bfloat16 prefill with the tensor cores, and all other tokens one by one."""
     from transom.pallas_kernels.ssm.portable import portable_delta  # JAX 0.10 cannot import these.
     from transom.pallas_kernels.ssm.sm90 import mosaic_delta
 
     dtype = layer.inputs.dtype
-    if longest is not None or not keep or dtype != jnp.bfloat16 or len(layer.inputs) < WGMMA_ROWS:
-        return _portable(layer, state, runs, longest, keep)
-    conv_state, activated = layer.convolve_long(state.conv_state, runs)
+    if longest is not None or dtype != jnp.bfloat16 or len(layer.inputs) < WGMMA_ROWS:
+        return _portable(layer, state, runs, longest)
+    before = _conv_rows(state, runs)
+    activated = layer.convolve_long(before, runs)
+    conv_state = runs.write(state.conv_state, layer.last_inputs(before, runs))
     tokens = layer.flat_chunk(activated.astype(jnp.float32))
     tokens = tokens._replace(q=tokens.q.astype(dtype), k=tokens.k.astype(dtype), v=tokens.v.astype(dtype))
     ssm_state, y, rest = mosaic_delta(state.ssm_state, tokens, runs)
@@ -66,12 +79,35 @@ def _sm90(layer: GatedDelta, state: State, runs: Runs, longest: int | None, keep
     return State(conv_state, ssm_state), _zero_outside(runs, y)
 
 
-def _portable(layer: GatedDelta, state: State, runs: Runs, longest: int | None, keep: bool) -> tuple[State, jax.Array]:
+def _portable(layer: GatedDelta, state: State, runs: Runs, longest: int | None) -> tuple[State, jax.Array]:
     from transom.pallas_kernels.ssm.portable import portable_delta  # JAX 0.10 cannot import it.
 
-    conv_state, activated = layer.convolve_ragged(state.conv_state, runs)
-    ssm_state, y = portable_delta(state.ssm_state, layer.flat_chunk(activated), runs, longest=longest, keep=keep)
+    before = _conv_rows(state, runs)
+    activated = layer.convolve_ragged(before, runs)
+    conv_state = runs.write(state.conv_state, layer.last_inputs(before, runs))
+    ssm_state, y = portable_delta(state.ssm_state, layer.flat_chunk(activated), runs, longest=longest, keep=True)
     return State(conv_state, ssm_state), _zero_outside(runs, y)
+
+
+def _portable_drafts(layer: GatedDelta, state: State, runs: Runs, longest: int) -> tuple[Accept, jax.Array]:
+    """Holds the convolution's results for the replay, since computing them again takes six kernels."""
+    from transom.pallas_kernels.ssm.portable import portable_delta
+
+    before = _conv_rows(state, runs)
+    tokens = layer.flat_chunk(layer.convolve_ragged(before, runs))
+    _, y = portable_delta(state.ssm_state, tokens, runs, longest=longest, keep=False)
+
+    def accept(counts: jax.Array) -> State:
+        accepted = runs._replace(counts=counts)
+        ssm_state, _ = portable_delta(state.ssm_state, tokens, accepted, longest=longest, keep=True)
+        return State(accepted.write(state.conv_state, layer.last_inputs(before, accepted)), ssm_state)
+
+    return accept, _zero_outside(runs, y)
+
+
+def _conv_rows(state: State, runs: Runs) -> jax.Array:
+    """Returns a copy of each run's state of the convolution, so that the states can then change in place."""
+    return lax.optimization_barrier(runs.read(state.conv_state))
 
 
 def _zero_outside(runs: Runs, y: jax.Array) -> jax.Array:
@@ -80,8 +116,17 @@ def _zero_outside(runs: Runs, y: jax.Array) -> jax.Array:
     return jnp.where(nth[:, None] >= 0, y.reshape(len(y), -1), 0).astype(jnp.float32)
 
 
-def _xla(layer: Recurrence[Any], state: State, runs: Runs, longest: int | None, keep: bool) -> tuple[State, jax.Array]:
+def _xla(layer: Recurrence[Any], state: State, runs: Runs, longest: int | None) -> tuple[State, jax.Array]:
     return layer.scan_ragged(state, runs, longest)
+
+
+def _xla_drafts(layer: Recurrence[Any], state: State, runs: Runs, longest: int) -> tuple[Accept, jax.Array]:
+    def accept(counts: jax.Array) -> State:
+        # Slots that depend on the counts stop XLA from keeping every layer's old rows until now.
+        accepted = runs._replace(counts=counts, slots=jnp.where(counts > 0, runs.slots, 0))
+        return layer.scan_ragged(state, accepted, longest)[0]
+
+    return accept, layer.scan_ragged(state, runs, longest)[1]
 
 
 def _samples(spec: DeltaSpec, _: Target) -> Iterator[tuple[str, Any, Any]]:
@@ -98,7 +143,7 @@ def _samples(spec: DeltaSpec, _: Target) -> Iterator[tuple[str, Any, Any]]:
         runs = Runs(jnp.int32([0, counts[0]]), jnp.int32(counts), jnp.int32([2, 0]), jnp.array([True, False]))
 
         def run(backend: str, layer: Any, state: State, runs: Runs, longest: int | None) -> tuple[State, jax.Array]:
-            return SCAN.implementation(backend)(GatedDelta(spec=spec, **layer), state, runs, longest, True)
+            return SCAN.implementation(backend)(GatedDelta(spec=spec, **layer), state, runs, longest)
 
         jitted = jax.jit(run, static_argnums=(0, 4))
         found, expected = (jitted(backend, layer, state, runs, longest) for backend in ("portable", "xla"))

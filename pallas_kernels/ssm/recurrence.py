@@ -190,10 +190,9 @@ class Recurrence(abc.ABC, Generic[Spec]):
         state, y, _ = drain(progress, seqs=min(_SHORT_SEQS, len(runs.counts)), size=_SHORT_CHUNK, leave=0)
         return state, y
 
-    def convolve_ragged(self, conv_state: jax.Array, runs: Runs) -> tuple[jax.Array, jax.Array]:
-        """Returns the convolution's new states, and its activated results on the flat token axis."""
+    def convolve_ragged(self, before: jax.Array, runs: Runs) -> jax.Array:
+        """Returns the convolution's activated results on the flat token axis, given each run's state `before` it."""
         kept = self.spec.conv_kernel - 1
-        before = lax.optimization_barrier(runs.read(conv_state))
         run, nth = runs.locate(len(self.inputs))
         inputs = self.inputs.astype(jnp.float32)
 
@@ -204,9 +203,9 @@ class Recurrence(abc.ABC, Generic[Spec]):
             )
 
         [activated] = self._activate([tap(kept - number)[None] for number in range(kept + 1)])
-        return runs.write(conv_state, self._last_inputs(before, runs)), activated
+        return activated
 
-    def convolve_long(self, conv_state: jax.Array, runs: Runs) -> tuple[jax.Array, jax.Array]:
+    def convolve_long(self, before: jax.Array, runs: Runs) -> jax.Array:
         """Returns what `convolve_ragged` does, rounded to the inputs' dtype. It is quicker where runs are long.
 
         It convolves the whole axis as one sequence, which needs no gather, and then replaces each run's first results.
@@ -215,14 +214,12 @@ class Recurrence(abc.ABC, Generic[Spec]):
         count, dtype = len(self.inputs), self.inputs.dtype
         padded = jnp.pad(self.inputs, ((kept, 0), (0, 0)))[None]
         [activated] = self._activate([padded[:, tap : tap + count].astype(jnp.float32) for tap in range(kept + 1)])
-        before = lax.optimization_barrier(runs.read(conv_state))
         tokens = runs.tokens(kept, count)
         _, first = self._convolve(before, self.of_tokens(tokens).inputs, runs.counts, None)
-        activated = activated.astype(dtype).at[tokens].set(first.astype(dtype), mode="drop")
-        return runs.write(conv_state, self._last_inputs(before, runs)), activated
+        return activated.astype(dtype).at[tokens].set(first.astype(dtype), mode="drop")
 
-    def _last_inputs(self, before: jax.Array, runs: Runs) -> jax.Array:
-        """Returns each run's state of the convolution, given the one `before` its tokens."""
+    def last_inputs(self, before: jax.Array, runs: Runs) -> jax.Array:
+        """Returns each run's state of the convolution after its tokens, given the one `before` them."""
         kept = self.spec.conv_kernel - 1
         last = runs.counts[:, None] + jnp.arange(-kept, 0, dtype=jnp.int32)[None]  # Counted from each run's start.
         own = self.inputs.at[runs.starts[:, None] + last].get(mode="clip").astype(jnp.float32)

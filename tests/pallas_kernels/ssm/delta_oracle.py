@@ -33,8 +33,11 @@ def oracle(spec, arrays, tokens, conv_state, ssm_state):
     return conv_state, state.reshape(ssm_state.shape), results
 
 
-def check_runs(spec, advance, counts, rng, keep=True, spare=1, dtype=np.float32):
-    """Checks that `advance(arrays, state, runs)` continues its slots and touches no other, amid NaN."""
+def check_runs(spec, advance, counts, rng, accepted=None, spare=1, dtype=np.float32):
+    """Checks that `advance(arrays, state, runs)` continues its slots and touches no other, amid NaN.
+
+    With `accepted`, the states must take only so many tokens of each run.
+    """
     counts = np.asarray(counts, np.int32)
     seqs, tokens = len(counts), -(-(counts.sum() + spare) // 512) * 512 if counts.max() > 8 else 64
     arrays, fresh = operands(spec, tokens, rng, dtype), rng.random(seqs) < 0.4
@@ -47,12 +50,15 @@ def check_runs(spec, advance, counts, rng, keep=True, spare=1, dtype=np.float32)
     after, y = advance(arrays, state, runs)
 
     expected, results = State(*map(np.copy, state)), np.zeros(y.shape)
-    for start, count, slot, begins in zip(*runs, strict=True):
-        if count:
-            before = (np.zeros_like(x[slot]) if begins else x[slot] for x in state)
-            span = range(start, start + count)
-            expected.conv_state[slot], expected.ssm_state[slot], results[span] = oracle(spec, arrays, span, *before)
-    for ours, theirs in zip((*after, y), (*(expected if keep else state), results), strict=True):
+    for start, count, slot, begins, kept in zip(*runs, accepted or counts, strict=True):
+        before = [np.zeros_like(x[slot]) if begins else x[slot] for x in state]
+        span = range(start, start + count)
+        *ends, results[span] = oracle(spec, arrays, span, *before)
+        if kept < count:
+            *ends, _ = oracle(spec, arrays, span[:kept], *before)
+        if kept:
+            expected.conv_state[slot], expected.ssm_state[slot] = ends
+    for ours, theirs in zip((*after, y), (*expected, results), strict=True):
         # In bfloat16, each operand of a chunk's several products is rounded.
         rtol, atol = (1e-4, 1e-4) if dtype == np.float32 else (2**-7, 2**-7 * np.nanmax(np.abs(theirs)))
         np.testing.assert_allclose(ours, theirs, rtol=rtol, atol=atol)
