@@ -13,7 +13,9 @@ from transom.engine.forward.step import DecodeState, StepConfig, StepOutput, dec
 from transom.engine.speculative.proposer import Proposer, proposer_spec
 from transom.kvcache.cache import Cache
 from transom.models import CausalLM
+from transom.pallas_kernels.linear.api import padded_tokens
 from transom.pallas_kernels.ragged import token_positions
+from transom.pallas_kernels.target import Target
 from transom.pallas_kernels.topk import take
 
 Arrays = TypeVar("Arrays")
@@ -137,16 +139,16 @@ def observe_answers(
     """
     counts = jnp.diff(inputs.cu_q_lens)
     fed = jnp.concatenate([inputs.tokens[:, None], sampled[:, :-1]], axis=1)
-    tokens, following, features = flatten_rows((fed, sampled, features), counts)
+    tokens, following, features = flatten_rows((fed, sampled, features), counts, config.target)
     flat = inputs._replace(tokens=tokens)
     cache, state = _observe(model, proposer, cache, state, flat, following, features, config, sampled.shape[1])
     return cache, state._replace(drafts=state.drafts._appended(inputs.slots, sampled, counts))
 
 
-def flatten_rows(arrays: Arrays, counts: jax.Array) -> Arrays:
-    """Packs the first `counts` entries of each row of `[seqs, width, ...]` arrays onto an axis of `seqs * width`."""
+def flatten_rows(arrays: Arrays, counts: jax.Array, target: Target) -> Arrays:
+    """Packs the first `counts` entries of each row of `[seqs, width, ...]` arrays onto a padded, flat token axis."""
     seqs, width = jax.tree.leaves(arrays)[0].shape[:2]
-    seq, index = token_positions(seqs * width, counts, cumulative_lengths(counts))
+    seq, index = token_positions(padded_tokens(seqs * width, target), counts, cumulative_lengths(counts))
     return jax.tree.map(lambda rows: rows[seq, jnp.maximum(index, 0)], arrays)
 
 

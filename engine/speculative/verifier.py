@@ -138,11 +138,12 @@ def _run_model(
 
     Keys and values are stored in the order of the nodes.
     """
-    mask = jnp.tile(tree.mask, (len(tokens), 1))  # A sequence has all of its nodes or none.
+    flat = flatten_rows(tokens, jnp.diff(inputs.cu_q_lens), config.target)
+    mask = jnp.asarray(tree.mask[np.arange(len(flat)) % tree.nodes])  # A sequence has all of its nodes or none.
     context = PagedContext(cache, config.attention, inputs, StepKind.VERIFY, longest=tree.nodes, tree_mask=mask)
-    seq, _ = token_positions(tokens.size, inputs.lengths, inputs.cu_q_lens)
+    seq, _ = token_positions(len(flat), inputs.lengths, inputs.cu_q_lens)
     adapted = with_chosen_adapters(model, inputs, seq, config)
-    states = adapted.hidden_states(flatten_rows(tokens, jnp.diff(inputs.cu_q_lens)), context.attend)
+    states = adapted.hidden_states(flat, context.attend)
     rows = (inputs.cu_q_lens[:-1, None] + jnp.arange(tree.nodes, dtype=jnp.int32)[None]).reshape(-1)
     return [each[rows] for each in states], context
 

@@ -48,6 +48,12 @@ def linear(
     return LINEAR.implementation(target.choose(LINEAR, problem).backend)(operands, problem, target)
 
 
+def padded_tokens(tokens: int, target: Target) -> int:
+    """Returns the size to give an axis of so many tokens: a little more, if the fused kernels take only that."""
+    is_between_sizes = GEMV_TOKENS < tokens < WGMMA_ROWS and not target.sm90_obstacle
+    return tokens + -tokens % 8 if is_between_sizes else tokens
+
+
 def _kernel_obstacle(problem: LinearProblem, target: Target) -> str | None:
     """Returns why none of this operation's Mosaic kernels can run, or None."""
     if obstacle := target.sm90_obstacle:

@@ -159,6 +159,20 @@ def test_mosaic_verifies_drafts(tmp_path, kind):
 
 
 @pytest.mark.gpu
+def test_the_delta_rules_kernel_takes_only_the_accepted_drafts(tmp_path):
+    """A round's 20 tokens are also padded for the fused projections."""
+    sizes = {"head_dim": 64, "linear_key_head_dim": 128, "linear_value_head_dim": 128, "intermediate_size": 128}
+    tiny = Tiny.write(tmp_path, "qwen3_5_text", std=0.05, **TINY_CONFIGS["qwen3_5_text"] | sizes)
+    options = {"dtype": "bfloat16", "page_size": 16, "kv_cache_memory_bytes": 2**25, "max_num_batched_tokens": 32}
+    prompts = random_prompts(2, 31, 90)
+    proposer = Scripted(few_shapes(tiny.llm(**options)).generate(prompts, params(60)), [4, 0, 2, 1])
+    llm = few_shapes(tiny.llm(**options, speculative=proposer))
+    assert {each["backend"] for each in llm.stats()["kernels"] if each["operation"] == "scan"} == {"mosaic"}
+    tiny.check(llm.generate(prompts, params(60)), atol=0.15)
+    assert 10 < llm.stats()["accepted_tokens"] < llm.stats()["drafted_tokens"]
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("model_type", TINY_CONFIGS)
 def test_each_family_runs_in_bfloat16(model_type, tmp_path):
     """Every expert is chosen, since rounding may change a choice and with it the logits."""

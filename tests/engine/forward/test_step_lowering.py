@@ -224,6 +224,12 @@ def test_speculation_uses_the_mosaic_kernels(calls, kind, drafts, layers, tmp_pa
     assert found == [layers, layers, 0, 0]
 
 
+def test_a_round_of_10_tokens_is_padded_for_the_fused_projections(calls):
+    fields = {"model_type": "llama", "num_hidden_layers": 1, "hidden_size": 128, "intermediate_size": 128}
+    options = {"speculative": transom.NGram(4), "dtype": "bfloat16", "tokens": 2, "seqs": 2}
+    assert calls(fields, kernels=["mosaic_projection"], **options) == [4]
+
+
 @pytest.mark.parametrize("computed", [False, True])
 def test_a_kernel_fetches_early_only_weights_that_its_step_does_not_compute(calls, monkeypatch, computed):
     from transom.pallas_kernels.linear.sm90 import launch

@@ -57,6 +57,21 @@ def test_scripted_drafts_change_nothing_and_leave_the_window_its_few_pages(gemma
     assert stats["pages_in_use"] == stats["preemptions"] == 0
 
 
+@pytest.mark.slow
+def test_a_padded_token_axis_changes_nothing(gemma, monkeypatch):
+    """Only a GPU pads it."""
+    prompts, settings = random_prompts(5, 17, 9), params(30)
+    expected = plainly(gemma, prompts, settings)
+
+    class Padded(transom.DraftModel):  # No other test's programs have this class, and so none is loaded for it.
+        pass
+
+    monkeypatch.setattr("transom.engine.speculative.state.padded_tokens", lambda tokens, target: tokens + 7)
+    llm = speculating(gemma, Padded(gemma.folder, back_off=False))
+    assert_same_answers(llm.generate(prompts, settings), expected)
+    assert llm.stats()["accepted_tokens"] == llm.stats()["drafted_tokens"] > 0
+
+
 @pytest.mark.parametrize(("parents", "rounds"), [(CHAIN, 1), (TREE, 2)], ids=["chain", "tree"])
 @pytest.mark.slow
 @admitting_whatever_fits_now()
