@@ -2,7 +2,7 @@
 
 Random drafts are never accepted, so with them a token costs one whole round. For the scripted figure, a logit bias
 makes the model repeat one token, and the drafts are overwritten so that exactly two are right. Qwen3.5 drafts with
-its MTP head, and other shapes with EAGLE-3.
+its MTP head, and other shapes with EAGLE-3. A bias takes the whole sampler, as top-k and top-p do.
 """
 
 import argparse
@@ -20,6 +20,7 @@ from shapes import SHAPES, config_of
 import transom
 
 FORCED = 7
+DRAFT_VOCAB = 32000  # As in published EAGLE-3 heads.
 SCRIPT = np.array([FORCED, FORCED, FORCED + 1, FORCED + 1])
 
 
@@ -68,18 +69,24 @@ def has_mtp(config: dict) -> bool:
 def cases(model: transom.models.CausalLM, config: dict) -> list[tuple[transom.Proposer | None, dict]]:
     """Each proposer, and the logit bias of each of its cases."""
     if has_mtp(config):
-        name, useless, useful = "MTP", transom.MTP(), ScriptedMTP()
+        name, useless = "MTP", transom.MTP()
+        useful = {name: ScriptedMTP(), f"MTP over {DRAFT_VOCAB:,} ids": ScriptedMTP(draft_vocab_size=DRAFT_VOCAB)}
     else:
         with tempfile.TemporaryDirectory() as folder:
-            fields = config | {"num_hidden_layers": 1, "draft_vocab_size": 32000}
+            fields = config | {"num_hidden_layers": 1, "draft_vocab_size": DRAFT_VOCAB}
             (Path(folder) / "config.json").write_text(json.dumps(fields))
             heads = [kind(folder, load_format="dummy").bind(model) for kind in (transom.Eagle3, ScriptedEagle)]
-        name, useless, useful = "EAGLE-3", *heads
-    useful.back_off, forced = False, {FORCED: 100.0}
+        name, useless, useful = "EAGLE-3", heads[0], {"EAGLE-3": heads[1]}
+    for proposer in useful.values():
+        proposer.back_off = False
+    forced = {FORCED: 100.0}
     return [
         (None, {"plain": None, "plain with the bias": forced}),
         (Constant(), {"verifying 4 drafts": None}),
-        (useful, {f"a whole {name} round": None, f"{name}, scripted to 3 tokens a round": forced}),
+        *(
+            (proposer, {f"a whole round of {label}": None, f"{label}, scripted to 3 tokens a round": forced})
+            for label, proposer in useful.items()
+        ),
         (useless, {f"useless {name} drafts, backing off": None}),
     ]
 

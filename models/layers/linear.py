@@ -65,10 +65,13 @@ class Embedding(nnx.Module):
         return pinned(self.weight[...].at[tokens].get(mode="fill", wrap_negative_indices=False) * self.scale)
 
 
-def head_logits(lm_head: Linear | Embedding, x: jax.Array) -> jax.Array:
-    """Returns the float32 product of hidden states and an LM head, with no norm before it."""
-    spec = "ti,oi->to" if isinstance(lm_head, Embedding) else "ti,io->to"
-    return xla.matmul(spec, x, lm_head.weight[...], jnp.float32)
+def head_logits(lm_head: Linear | Embedding, x: jax.Array, count: int | None = None) -> jax.Array:
+    """Returns the float32 product of hidden states and an LM head, or its first `count` ids, with no norm before it."""
+    spec, vocab_axis = ("ti,oi->to", 0) if isinstance(lm_head, Embedding) else ("ti,io->to", 1)
+    weight = lm_head.weight[...]
+    if count is not None:
+        weight = jax.lax.slice_in_dim(weight, 0, count, axis=vocab_axis)
+    return xla.matmul(spec, x, weight, jnp.float32)
 
 
 def project(

@@ -1,7 +1,9 @@
 """The proposer that drafts tokens with the multi-token prediction head of the model's own checkpoint."""
 
 import jax
+import jax.numpy as jnp
 
+from transom.engine.api.checks import check_int
 from transom.engine.speculative.proposer import DraftContext, Proposer, as_decoder, chain
 from transom.models import CausalLM
 from transom.models.attend import Attend
@@ -18,11 +20,14 @@ class MTP(Proposer):
 
     Args:
         num_tokens: The number of draft tokens in each round.
+        draft_vocab_size: Drafts only among the token ids below this, and reads only that part of the LM head. A BPE
+            vocabulary begins with the commonest tokens of its main languages. None drafts among all.
         back_off: As for `Proposer`.
     """
 
-    def __init__(self, num_tokens: int = 3, *, back_off: bool = True) -> None:
+    def __init__(self, num_tokens: int = 3, *, draft_vocab_size: int | None = None, back_off: bool = True) -> None:
         self.parents = chain(num_tokens)
+        self.draft_vocab_size = draft_vocab_size
         self.back_off = back_off
 
     def bind(self, target: CausalLM) -> Proposer:
@@ -35,19 +40,24 @@ class MTP(Proposer):
             )
         bound = with_dtype(self, None)
         bound.taps = (len(target.layers),)
+        if self.draft_vocab_size is not None:
+            bound.draft_vocab_size = check_int("draft_vocab_size", self.draft_vocab_size, 1, target.vocab_size)
         return bound
 
     def propose(self, context: DraftContext) -> jax.Array:
         """Decodes a chain of draft tokens. The first needs no pass, since `observe_tokens` has made its state."""
         target = as_decoder(context.target, self)
-        lm_head = target.lm_head or target.embed_tokens
+
+        def logits(x: jax.Array) -> jax.Array:
+            some = head_logits(target.lm_head or target.embed_tokens, x, self.draft_vocab_size)
+            return jnp.pad(some, ((0, 0), (0, target.vocab_size - some.shape[1])), constant_values=-jnp.inf)
 
         def advance(tokens: jax.Array, x: jax.Array, attend: Attend) -> tuple[jax.Array, jax.Array]:
             x = _run_head(target, tokens, x, attend)
-            return head_logits(lm_head, x), x
+            return logits(x), x
 
         assert context.features is not None
-        first = context.sample(head_logits(lm_head, context.features), 1)
+        first = context.sample(logits(context.features), 1)
         return context.decode(advance, first, context.features, range(2, len(self.parents) + 1))
 
     def observe_tokens(

@@ -57,7 +57,7 @@ def add_head(tiny, head):
     )
 
 
-def drafts_of(tiny, head, tokens, count):
+def drafts_of(tiny, head, tokens, count, vocab=None):
     """Returns the greedy drafts after `tokens`, each from a whole pass with no cache."""
     model = tiny.reference
     with torch.no_grad():
@@ -65,7 +65,8 @@ def drafts_of(tiny, head, tokens, count):
         following = tokens[1:]
         for _ in range(count):
             state = head(model.model.embed_tokens(torch.tensor([following])), hidden)[:, -1:]
-            hidden, following = torch.cat([hidden, state], dim=1), [*following, int(model.lm_head(state).argmax())]
+            hidden = torch.cat([hidden, state], dim=1)
+            following = [*following, int(model.lm_head(state)[..., :vocab].argmax())]
     return following[-count:]
 
 
@@ -106,18 +107,20 @@ class Recording(transom.MTP):
         return drafts
 
 
-@pytest.mark.parametrize("model_type", ["qwen3_5_text", pytest.param("qwen3_next", marks=pytest.mark.slow)])
-def test_the_drafts_are_those_of_the_head(tmp_path, model_type):
+@pytest.mark.parametrize(
+    ("model_type", "vocab"), [("qwen3_5_text", None), pytest.param("qwen3_next", 40, marks=pytest.mark.slow)]
+)
+def test_the_drafts_are_those_of_the_head(tmp_path, model_type, vocab):
     tiny, head = headed(tmp_path, model_type)
     SEEN.clear()
-    with few_shapes(tiny.llm(speculative=Recording(back_off=False), chunk=8)) as llm:
+    with few_shapes(tiny.llm(speculative=Recording(draft_vocab_size=vocab, back_off=False), chunk=8)) as llm:
         [result] = llm.generate(PROMPTS[1], params(8, temperature=0))
     tiny.check([result])
     tokens = PROMPTS[1] + result.outputs[0].token_ids
     rounds = [(length, drafts) for length, drafts in SEEN if length <= len(tokens)]
     assert len(rounds) > 4
     for length, drafts in rounds:
-        assert drafts == drafts_of(tiny, head, tokens[:length], 3)
+        assert drafts == drafts_of(tiny, head, tokens[:length], 3, vocab)
 
 
 @pytest.mark.slow
@@ -152,6 +155,8 @@ def test_the_head_follows_the_tensors_and_survives_saving(tmp_path):
         transom.save(model, tmp_path / format, format=format)
         jax.tree.map(np.testing.assert_array_equal, transom.load(tmp_path / format, dtype="float32").mtp, model.mtp)
     assert not any("mtp" in name for name in adapters(transom.add_lora(model, key=jax.random.key(0))))
+    with pytest.raises(ValueError, match="draft_vocab_size"):
+        transom.MTP(draft_vocab_size=VOCAB + 1).bind(model)
     assert Probe(tiny.edit(mtp_num_hidden_layers=0).llm()).model.mtp is None
 
     tiny.reference.save_pretrained(tmp_path / "tuned")  # As after fine-tuning: the field stays, and the tensors go.
