@@ -133,6 +133,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="SHAPE[+fp8]:BATCH:CONTEXT", help=", ".join(LLAMA_SHAPES))
     parser.add_argument("--backend", default="auto", help="as attention_backend")
+    parser.add_argument("--mesh", action="store_true", help="run on a mesh of one device")
     parser.add_argument("--repeats", type=int, default=3, help="pairs of answers to take the median of")
     args = parser.parse_args()
     device = jax.devices()[0]
@@ -141,6 +142,7 @@ def main() -> None:
     cases = [(name, int(batch), int(context)) for name, batch, context in cases]
     configs = {name: config_of(name.partition("+")[0]) for name, _, _ in cases}
     timing = {"steps": 256 if on_gpu else 64, "repeats": args.repeats}
+    mesh = jax.sharding.Mesh([device], ("tensor",)) if args.mesh else None
 
     peers = {}
     if not on_gpu and importlib.util.find_spec("torch"):
@@ -154,7 +156,7 @@ def main() -> None:
     print("|" + "---|" * 8)
     for name, config in configs.items():
         model = dummy_model(config, name.partition("+")[2] or None)
-        with transom.LLM(model, attention_backend=args.backend) as llm:
+        with transom.LLM(model, attention_backend=args.backend, mesh=mesh) as llm:
             if on_gpu:
                 llm.warmup()
             for size in (size for case_name, *size in cases if case_name == name):
