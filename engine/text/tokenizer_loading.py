@@ -1,8 +1,10 @@
 """Loads a checkpoint's tokenizer through transformers, which is imported only when there is one."""
 
+import importlib
 import json
 import logging
 import os
+import sys
 import tempfile
 from pathlib import Path
 from types import ModuleType
@@ -83,7 +85,8 @@ def _import_transformers() -> ModuleType:
     logger = logging.getLogger("transformers")
     logger.addFilter(is_wanted)
     try:
-        import transformers
+        importlib.import_module("transformers")
     finally:
         logger.removeFilter(is_wanted)
-    return transformers
+    # It replaces its own module while it loads, so a thread that waited for another's import was given the empty one.
+    return sys.modules["transformers"]

@@ -139,3 +139,21 @@ def test_every_end_of_sequence_id_stops_unless_ignored(chatty, generation_config
             assert llm.generate([5], shorter)[0].outputs[0].text == out.text + {2: "", 7: "c"}[ids[end]]
             met.add(ids[end])
     assert met == ends
+
+
+def test_threads_can_open_their_first_tokenizers_at_once(chatty, python):
+    """Each of them imports transformers, which replaces its own module as it loads."""
+    program = """
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from transom.engine.text.tokenizer import Tokenizer
+from transom.models.side_files import SideFiles
+
+assert "transformers" not in sys.modules
+with ThreadPoolExecutor(2) as threads:
+    print(*threads.map(lambda files: Tokenizer(files).decode([5, 6]), [SideFiles.read(Path(sys.argv[1]))] * 2))
+"""
+    done = python("-c", program, chatty.folder)
+    assert done.stdout == "ab ab\n", done.stderr
