@@ -115,7 +115,7 @@ class Tiny:
         config = transformers.AutoConfig.for_model(model_type, **json.loads(json.dumps(fields)))
         torch.manual_seed(0)
         model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
-        _set_limits(model, fields)
+        set_limits(model, fields)
         gains = () if model_type in ("gemma2", "gemma3", "gemma3_text") else ("norm", "ln_", "scal")
         if model_type.startswith(("qwen3_5", "qwen3_next")):  # Their other norms add 1 to the weight, as Gemma's do.
             gains = ("linear_attn.norm",)
@@ -160,7 +160,7 @@ class Tiny:
                 assert max(top.values()) >= expected.max() - atol
 
 
-def _set_limits(model, fields):
+def set_limits(model, fields):
     """Sets two limits from the config. transformers 5.17 has constants in their place, and later versions read them."""
     for field, attribute in (("swiglu_limit", "limit"), ("time_step_limit", "time_step_limit")):
         for module in model.modules():

@@ -279,7 +279,10 @@ import pathlib, sys, transom
 from transom.engine.text.tokenizer import SideFiles, Tokenizer
 assert "transformers" not in sys.modules
 Tokenizer(SideFiles.read(pathlib.Path({str(tmp_path)!r}))).apply_chat_template([{ASK!r}])
-assert "torch" not in sys.modules
+print("torch" in sys.modules)
 """
     result = python("-c", code)
     assert (result.returncode, result.stderr) == (0, "")
+    if result.stdout != "False\n":  # transformers 5.17 imports torch with its tokenizer's class.
+        bare = "import sys; from transformers import PreTrainedTokenizerFast; print('torch' in sys.modules)"
+        assert python("-c", bare).stdout == "True\n"

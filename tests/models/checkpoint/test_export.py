@@ -15,7 +15,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 import transom
 from tests.models.families.test_families import VARIANTS
 from tests.models.test_own_model import Served
-from tests.support.tiny import ALTERNATING, GEMMA, GEMMA4, SIZES, TINY_CONFIGS, Tiny, random_prompts
+from tests.support.tiny import ALTERNATING, GEMMA, GEMMA4, SIZES, TINY_CONFIGS, Tiny, random_prompts, set_limits
 from transom.engine.cli.main import main
 from transom.models.checkpoint.load import Checkpoint
 from transom.models.checkpoint.writers import huggingface, safetensors
@@ -73,7 +73,11 @@ def test_each_family_loads_in_transformers_and_comes_back_bit_for_bit(case, tmp_
     tiny = Tiny.write(tmp_path / "source", model_type, **fields)
     model = transom.load(tiny.folder, dtype="float32")
     folder = export(model, tmp_path / "out")
-    np.testing.assert_allclose(in_transformers(folder).logits(TOKENS), tiny.logits(TOKENS), rtol=0, atol=1e-5)
+    exported = in_transformers(folder)
+    set_limits(
+        exported.reference, {name: x for name, x in exported.reference.config.to_dict().items() if name in fields}
+    )
+    np.testing.assert_allclose(exported.logits(TOKENS), tiny.logits(TOKENS), rtol=0, atol=1e-5)
     assert_same_bits(transom.load(folder, dtype="float32"), model)
 
 
