@@ -15,7 +15,7 @@ from flax import nnx
 from transom.models.layers.decoder import Decoder
 from transom.models.layers.linear import Linear
 from transom.models.layers.moe import ExpertLinear
-from transom.models.params import FLOAT32, Float32Param, Module, parameters
+from transom.models.params import FLOAT32, Float32Param, Module, as_shapes, filled, parameters
 from transom.models.sharding import made_as, staging_sharding
 from transom.pallas_kernels.formats import FP8
 from transom.pallas_kernels.linear.xla import to_fp8
@@ -31,15 +31,17 @@ def check_quantization(quantization: object) -> None:
 
 
 def projections(model: nnx.Module) -> dict[str, Linear | ExpertLinear]:
-    """Returns the layers that may be quantised, by path.
+    """Returns the layers that may be quantised, by path, in a model or in a bare list of decoder layers.
 
     Routers and other gates, embeddings and the LM head are left out, since they are more sensitive to quantisation.
     """
-    if not isinstance(model, Decoder):
+    if isinstance(model, Decoder):
+        return {f"layers.{path}": module for path, module in projections(model.layers).items()}
+    if not isinstance(model, nnx.List):
         return {}
     return {
-        ".".join(map(str, ("layers", *path))): module
-        for path, module in nnx.iter_modules(model.layers)
+        ".".join(map(str, path)): module
+        for path, module in nnx.iter_modules(model)
         if (type(module) is Linear or type(module) is ExpertLinear)  # A router is a subclass of `Linear`.
         and path[-1] not in _GATES
     }
@@ -55,6 +57,12 @@ def quantized_shapes(model: Module) -> Module:
     if not (paths := projections(model)):
         raise ValueError(f"quantization is for Transom's own families, not for a {type(model).__name__}")
     return in_fp8(model, paths)
+
+
+def quantized(layers: Module) -> Module:
+    """Returns a copy of a list of loaded decoder layers, with all their projections in FP8."""
+    shapes = quantized_shapes(as_shapes(layers))
+    return filled(shapes, dict(quantizing(parameters(layers).items(), shapes)))
 
 
 def in_fp8(model: Module, paths: Collection[str]) -> Module:

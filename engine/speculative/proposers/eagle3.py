@@ -11,6 +11,7 @@ from transom.models.checkpoint.drafts.eagle3 import load_head
 from transom.models.checkpoint.hub import Source
 from transom.models.context import ForwardContext
 from transom.models.drafters.eagle3 import Eagle3Head
+from transom.models.layers.quantization import check_quantization, quantized
 from transom.models.params import with_dtype
 
 
@@ -22,6 +23,7 @@ class Eagle3(Proposer):
         num_tokens: The number of draft tokens in each round.
         revision: As for `transom.load`.
         load_format: As for `transom.load`.
+        quantization: As for `transom.load`. "fp8" shortens a round, and changes only which drafts are made.
         back_off: As for `Proposer`.
     """
 
@@ -32,13 +34,16 @@ class Eagle3(Proposer):
         *,
         revision: str | None = None,
         load_format: str = "auto",
+        quantization: str | None = None,
         back_off: bool = True,
     ) -> None:
+        check_quantization(quantization)
         self.parents = chain(num_tokens)
         self.back_off = back_off
         self._source = source
         self._revision = revision
         self._load_format = load_format
+        self._quantization = quantization
         self._loaded: Eagle3Head | None = nnx.data(None)
         self._target_depth = 0  # The number of layers of the model that the head was loaded for.
 
@@ -49,6 +54,8 @@ class Eagle3(Proposer):
         if bound._loaded is None:
             checkpoint = DraftCheckpoint.open(self._source, revision=self._revision, load_format=self._load_format)
             bound._loaded = load_head(checkpoint, target)
+            if self._quantization:
+                bound._loaded.layers = quantized(bound._loaded.layers)
             bound._target_depth = len(target.layers)
         head = bound._head
         check_fit(self._source, "vocabulary", head.vocab_size, target.vocab_size)

@@ -12,6 +12,7 @@ import transom
 from tests.engine.speculative import heads
 from tests.engine.speculative.heads import EAGLE_CONFIG, publish
 from tests.engine.speculative.scripted import recording
+from tests.support.fp8_reference import simulate_fp8
 from tests.support.proposers import bare_context, eagle3_head, medusa_heads
 from tests.support.shapes import few_shapes
 from tests.support.tiny import GEMMA, SIZES, VOCAB, Tiny, params, random_prompts
@@ -123,6 +124,14 @@ def test_a_fitted_eagle_drafts_as_in_torch_and_is_accepted(tiny, eagle, tmp_path
 
 
 @pytest.mark.slow
+def test_a_fitted_eagle_in_fp8_is_accepted_nearly_as_often(tiny, eagle, tmp_path):
+    publish(tmp_path, "model.safetensors", eagle.state_dict(), EAGLE_CONFIG)
+    _, wide = run(tiny, transom.Eagle3(tmp_path, 3, back_off=False))
+    _, narrow = run(tiny, transom.Eagle3(tmp_path, 3, quantization="fp8", back_off=False))
+    assert narrow > 0.9 * wide
+
+
+@pytest.mark.slow
 def test_an_eagle_with_every_option_has_torchs_logits_in_the_engine(tiny, tmp_path):
     """Its sliding layer shares pages with a wider window, and its RoPE is the one for long sequences."""
     rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 2, "factor": 4.0}
@@ -160,9 +169,9 @@ def states(tiny, model):
     return ours(model, np.array(TEXT[:-1])), heads.states_of(tiny, [TEXT[:-1]])
 
 
-def assert_same_logits(tiny, model, states, folder, eagle, scale=1, embedding=None):
+def assert_same_logits(tiny, model, states, folder, eagle, scale=1, embedding=None, **options):
     """Compares two draft steps at each token of `TEXT`: one from the target's states, and one from the draft's own."""
-    head = eagle3_head(transom.Eagle3(folder).bind(model))
+    head = eagle3_head(transom.Eagle3(folder, **options).bind(model))
     tokens = np.array(TEXT[1:])
     embedding = tiny.reference.get_input_embeddings().weight.data if embedding is None else embedding
     ours = head.combine(model, np.concatenate([states[0][tap] for tap in head.taps], axis=1))
@@ -207,6 +216,16 @@ def test_an_eagles_options_give_torchs_logits(tiny, model, states, tmp_path, con
     eagle = heads.Eagle(ALL_IDS, **options).randomized()
     publish(tmp_path, "model.safetensors", eagle.state_dict(), config)
     assert_same_logits(tiny, model, states, tmp_path, eagle)
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="Hopper multiplies FP8 as it is, in fewer bits")
+def test_an_eagle_in_fp8_has_the_logits_of_torch_with_the_same_rounding(tiny, model, states, tmp_path):
+    eagle = heads.Eagle(SOME_IDS, windows=(None, None)).randomized()
+    simulate_fp8(eagle.layers)
+    publish(tmp_path, "model.safetensors", eagle.state_dict(), flat(num_hidden_layers=2))
+    assert_same_logits(tiny, model, states, tmp_path, eagle, quantization="fp8")
+    with pytest.raises(ValueError, match="quantization must be None or one of fp8, got 'int4'"):
+        transom.Eagle3(tmp_path, quantization="int4")
 
 
 @pytest.mark.parametrize("prefix", ["", "model."])

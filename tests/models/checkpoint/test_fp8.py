@@ -12,6 +12,7 @@ from flax import nnx
 from safetensors.torch import load_file, save_file
 
 import transom
+from tests.support.fp8_reference import quantized, simulate_fp8
 from tests.support.shapes import compilations, few_shapes
 from tests.support.tiny import SIZES, SMALL, TINY_CONFIGS, Tiny, params, random_prompts
 from transom.engine.cli.main import main
@@ -28,12 +29,6 @@ TOKENS = np.array(random_prompts(*[6] * 16))
 UP = "model.layers.0.mlp.up_proj.weight"
 on_cpu_only = pytest.mark.skipif(jax.default_backend() != "cpu", reason="Hopper multiplies FP8 as it is, in fewer bits")
 dense = jax.jit(lambda model, tokens: model(tokens))
-
-
-def quantized(x):
-    """Returns the FP8 values of each row of a torch tensor, and their scales."""
-    scales = x.abs().amax(-1, keepdim=True) / 448
-    return (x / scales).to(torch.float8_e4m3fn), scales
 
 
 def dequantized(model):
@@ -70,11 +65,7 @@ def rewrite(folder, change):
 def with_simulated_fp8(tiny, folder):
     """transformers with each projection's weights and inputs quantised. Those weights are saved, so none is a tie."""
     reference = copy.deepcopy(tiny.reference)
-    for module in reference.model.layers.modules():
-        if isinstance(module, torch.nn.Linear):
-            values, scales = quantized(module.weight.data)
-            module.weight.data = values.float() * scales
-            module.register_forward_pre_hook(lambda _, x: (pair := quantized(x[0]))[0].float() * pair[1])
+    simulate_fp8(reference.model.layers)
     reference.save_pretrained(folder)
     return Tiny(folder, reference)
 
