@@ -56,7 +56,8 @@ def token_seconds(
         params = transom.SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True, logit_bias=bias)
         assert all(result.num_cached_tokens == 0 for result in llm.generate(prompts, params, use_tqdm=False))
 
-    steps, before = 256 if jax.default_backend() == "gpu" else 48, llm.stats()
+    # A GPU's calls yield 8 plain tokens or 12 scripted ones. With a multiple of both, neither ends on wasted steps.
+    steps, before = 264 if jax.default_backend() == "gpu" else 48, llm.stats()
     seconds = step_seconds(generate, vocab, batch, context, steps=steps, repeats=3)
     rounds, accepted = (llm.stats()[name] - before[name] for name in ("draft_rounds", "accepted_tokens"))
     return seconds, f"{rounds} rounds of {1 + accepted / rounds:.2f} tokens" if rounds else ""
@@ -75,8 +76,11 @@ def cases(model: transom.models.CausalLM, config: dict) -> list[tuple[transom.Pr
         with tempfile.TemporaryDirectory() as folder:
             fields = config | {"num_hidden_layers": 1, "draft_vocab_size": DRAFT_VOCAB}
             (Path(folder) / "config.json").write_text(json.dumps(fields))
-            heads = [kind(folder, load_format="dummy").bind(model) for kind in (transom.Eagle3, ScriptedEagle)]
-        name, useless, useful = "EAGLE-3", heads[0], {"EAGLE-3": heads[1]}
+            name, useless = "EAGLE-3", transom.Eagle3(folder, load_format="dummy").bind(model)
+            useful = {
+                label: ScriptedEagle(folder, load_format="dummy", quantization=quantization).bind(model)
+                for label, quantization in ((name, None), ("EAGLE-3 in FP8", "fp8"))
+            }
     for proposer in useful.values():
         proposer.back_off = False
     forced = {FORCED: 100.0}
