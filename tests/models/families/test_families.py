@@ -85,15 +85,15 @@ VARIANTS = {
 dense = jax.jit(lambda model, tokens: model(tokens))
 
 
-def tolerance(tiny):
-    """Returns 1e-4, or more on a GPU for the tiny model in which one ulp of the weights moves a logit that far."""
-    is_sensitive = tiny.reference.config.model_type == "qwen3_5_moe_text"
-    return 5e-4 if is_sensitive and jax.default_backend() == "gpu" else 1e-4
+def tiny_of(model_type, folder, **fields):
+    """With the usual deviation, one ulp of Qwen3.5 MoE's weights moves transformers' own logits by more than 1e-4."""
+    std = 0.15 if model_type == "qwen3_5_moe_text" else 0.2
+    return Tiny.write(folder, model_type, std, **TINY_CONFIGS[model_type] | fields)
 
 
 def assert_dense_parity(tiny, tokens=TOKENS):
     logits = dense(transom.load(tiny.folder, dtype="float32"), tokens)
-    np.testing.assert_allclose(logits, tiny.logits(tokens), rtol=0, atol=tolerance(tiny))
+    np.testing.assert_allclose(logits, tiny.logits(tokens), rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma"])
@@ -105,7 +105,7 @@ def test_dense_and_paged_match_transformers_far_past_the_window(family, request)
 
 @pytest.mark.parametrize("model_type", MAIN_FIRST)
 def test_each_family_matches_transformers_in_chunks_and_mixed_batches(model_type, tmp_path):
-    tiny = Tiny.write(tmp_path, model_type, **TINY_CONFIGS[model_type])
+    tiny = tiny_of(model_type, tmp_path)
     assert_dense_parity(tiny)
     llm = few_shapes(tiny.llm(max_num_batched_tokens=24))
     tiny.check(llm.generate(random_prompts(1, 13, 70, 3, 29), params(30)))
@@ -116,7 +116,7 @@ def test_each_family_matches_transformers_in_chunks_and_mixed_batches(model_type
 @admitting_whatever_fits_now()
 def test_families_match_transformers_through_drafts_preemption_and_prefix_hits(model_type, tmp_path):
     unbounded = {"sliding_window": None} if model_type in ("mixtral", "phi3") else {}  # Or nothing is preempted.
-    tiny = Tiny.write(tmp_path, model_type, **TINY_CONFIGS[model_type] | unbounded)
+    tiny = tiny_of(model_type, tmp_path, **unbounded)
     prompts = random_prompts(9, 30, 21, 2, 5, 1)
     options = {"max_model_len": 80, "max_num_batched_tokens": 32, "max_num_seqs": 6}
     options["speculative"] = transom.DraftModel(tiny.folder, back_off=False)
