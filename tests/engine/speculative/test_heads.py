@@ -121,14 +121,8 @@ def test_a_fitted_eagle_drafts_as_in_torch_and_is_accepted(tiny, eagle, tmp_path
     assert gain > 1.7
     for text, drafts in seen:
         assert drafts == eagle.ids[eagle.draft_logits(tiny, text, 3).argmax(-1)].tolist()
-
-
-@pytest.mark.slow
-def test_a_fitted_eagle_in_fp8_is_accepted_nearly_as_often(tiny, eagle, tmp_path):
-    publish(tmp_path, "model.safetensors", eagle.state_dict(), EAGLE_CONFIG)
-    _, wide = run(tiny, transom.Eagle3(tmp_path, 3, back_off=False))
-    _, narrow = run(tiny, transom.Eagle3(tmp_path, 3, quantization="fp8", back_off=False))
-    assert narrow > 0.9 * wide
+    _, gain_in_fp8 = run(tiny, transom.Eagle3(tmp_path, 3, quantization="fp8", back_off=False))
+    assert gain_in_fp8 > 0.9 * gain
 
 
 @pytest.mark.slow
