@@ -74,9 +74,8 @@ def test_each_family_loads_in_transformers_and_comes_back_bit_for_bit(case, tmp_
     model = transom.load(tiny.folder, dtype="float32")
     folder = export(model, tmp_path / "out")
     exported = in_transformers(folder)
-    set_limits(
-        exported.reference, {name: x for name, x in exported.reference.config.to_dict().items() if name in fields}
-    )
+    written = exported.reference.config.to_dict()
+    set_limits(exported.reference, {name: x for name, x in written.items() if name in fields})
     np.testing.assert_allclose(exported.logits(TOKENS), tiny.logits(TOKENS), rtol=0, atol=1e-5)
     assert_same_bits(transom.load(folder, dtype="float32"), model)
 
